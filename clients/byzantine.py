@@ -9,7 +9,7 @@ from flwr.app import Context, Message
 from torch import Tensor
 
 from clients.honest import HonestClient
-from clients.request import Request, recall, remember
+from clients.request import Request, Task, recall, remember
 from fl_robust import Aggregator, InputError, make_attack
 from fl_robust.layout import Parts
 from fl_robust.spec import Call
@@ -76,13 +76,19 @@ class ByzantineClient:
         own = self.own
         request = Request.read(message, own.learner.device)
         momentum = recall(context, request.model[0])
-        answers = [own.answer(request, momentum.clone(), draw) for draw in range(1, self.draws)]
-        answers.append(own.answer(request, momentum))
+        answer = self.answer(request, momentum)
         if own.training.momentum:
             remember(context, momentum)
-        return request.reply(self.forge(request, answers, own.index), own.metrics)
+        return request.reply(answer, own.metrics)
 
-    def forge(self, request: Request, answers: Sequence[Parts], index: int) -> Parts:
+    def answer(self, task: Task, momentum: Tensor) -> Parts:
+        """Return a lone attacker's reply, and advance its honest `momentum` in place."""
+        own = self.own
+        answers = [own.answer(task, momentum.clone(), draw) for draw in range(1, self.draws)]
+        answers.append(own.answer(task, momentum))
+        return self.forge(task, answers, own.index)
+
+    def forge(self, request: Task, answers: Sequence[Parts], index: int) -> Parts:
         """Return what the lone attacker `index` sends, given `draws` honest answers of its own."""
         updates = request.update_in(torch.stack([answer[0] for answer in answers]))
         ids = None if self.attack.omniscient else [index]

@@ -1,18 +1,17 @@
 """The client that does what it is asked."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
+from clients.batches import Augment, Batch, Epoch
 from clients.learner import Learner, predicted_classes
-from clients.request import Request, recall, remember
+from clients.request import Request, Task, recall, remember
 from fl_robust import InputError, wire
 from fl_robust.layout import Parts
-from fl_robust.seeding import derive_seed, stream
+from fl_robust.seeding import stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +33,7 @@ class Training:
     local_steps: int = 1
     lr: float = 0.1
     seed: int = 0
-    augment: Callable[[Tensor, np.random.Generator], Tensor] | None = None
+    augment: Augment | None = None
 
     def __post_init__(self) -> None:
         if not (self.batch_size >= 0 and 0 <= self.momentum < 1 and self.local_steps >= 1):
@@ -63,7 +62,7 @@ class HonestClient:
         self.x, self.y = x.to(self.learner.device), y.to(self.learner.device)
         self.index, self.training = index, training or Training()
         self.metrics = MetricRecord({"num-examples": len(x)})
-        self._shuffled: tuple[int | None, Tensor] = None, torch.empty(0)
+        self._epoch: Epoch | None = None
 
     def train(self, message: Message, context: Context) -> Message:
         """Handle a training message."""
@@ -83,25 +82,23 @@ class HonestClient:
             metrics["accuracy"] = float((predicted_classes(outputs) == self.y).float().mean())
         return Message(RecordDict({wire.METRICS: metrics}), reply_to=message)
 
-    def answer(self, request: Request, momentum: Tensor, draw: int = 0) -> Parts:
+    def answer(self, task: Task, momentum: Tensor, draw: int = 0) -> Parts:
         """Return a reply's parts, and advance `momentum` in place. Each `draw` has its batches."""
-        if request.wants_gradient:
-            return self._accumulate(request, request.model, momentum, draw, 0)
-        lr = request.config.get(wire.LR, self.training.lr)
-        model = (request.model[0].clone(), *request.model[1:])
+        if task.wants_gradient:
+            return self._accumulate(task, task.model, momentum, draw, 0)
+        lr = task.config.get(wire.LR, self.training.lr)
+        model = (task.model[0].clone(), *task.model[1:])
         for step in range(self.training.local_steps):
-            buffers = self._accumulate(request, model, momentum, draw, step)[1:]
+            buffers = self._accumulate(task, model, momentum, draw, step)[1:]
             model = (model[0].sub_(momentum, alpha=lr), *buffers)
         return model
 
     def _accumulate(
-        self, request: Request, model: Parts, momentum: Tensor, draw: int, step: int
+        self, task: Task, model: Parts, momentum: Tensor, draw: int, step: int
     ) -> Parts:
-        training = self.training
-        seed = derive_seed(training.seed, "step", self.index, request.round, draw, step)
-        batch = self._batch((request.round - 1 + draw) * training.local_steps + step, seed)
-        gradient, *buffers = self.learner.gradient(
-            request.layout, model, *batch, seed=seed, weight_decay=training.weight_decay
+        training, batch = self.training, self._batch(task.round, draw, step)
+        gradient, *buffers = self.learner.batch_gradient(
+            task.layout, model, batch, training.weight_decay
         )
         if not training.momentum:
             momentum.copy_(gradient)
@@ -111,14 +108,18 @@ class HonestClient:
             torch.add(gradient, momentum, alpha=training.momentum, out=momentum)
         return (momentum, *buffers)
 
-    def _batch(self, position: int, seed: int) -> tuple[Tensor, Tensor]:
-        x, y, training = self.x, self.y, self.training
+    def _batch(self, round_: int, draw: int, step: int) -> Batch:
+        x, y, training, epoch = self.x, self.y, self.training, self._epoch
         rows, size = x.shape[0], training.batch_size
-        if 0 < size < rows:
-            epoch, batch = divmod(position, rows // size)
-            if self._shuffled[0] != epoch:
-                order = stream(training.seed, "shuffle", self.index, epoch).permutation(rows)
-                self._shuffled = epoch, torch.from_numpy(order).to(x.device, non_blocking=True)
-            chosen = self._shuffled[1][batch * size : (batch + 1) * size]
-            x, y = x.index_select(0, chosen), y.index_select(0, chosen)
-        return training.augment(x, np.random.default_rng(seed)) if training.augment else x, y
+        number, span = 0, slice(None)
+        if shuffles := 0 < size < rows:
+            number, batch = divmod((round_ - 1 + draw) * training.local_steps + step, rows // size)
+            span = slice(batch * size, (batch + 1) * size)
+        if epoch is None or epoch.number != number or epoch.x is not x or epoch.y is not y:
+            epoch = self._epoch = Epoch(number, x, y, self._order(number) if shuffles else None)
+        key = (training.seed, "step", self.index, round_, draw, step)
+        return Batch(epoch, span, key, training.augment)
+
+    def _order(self, epoch: int) -> Tensor:
+        order = stream(self.training.seed, "shuffle", self.index, epoch).permutation(len(self.x))
+        return torch.from_numpy(order).to(self.x.device, non_blocking=True)

@@ -6,6 +6,7 @@ import threading
 import torch
 from torch import Tensor, nn
 
+from clients.batches import Batch
 from clients.replica import Loss, Replica
 from fl_robust.layout import Layout, Parts
 
@@ -62,6 +63,13 @@ class Learner:
             for span in replica.trained_spans:
                 replica.gradient[span].add_(model[0][span], alpha=weight_decay)
         return (replica.gradient, *replica.read_buffers())
+
+    def batch_gradient(
+        self, layout: Layout, model: Parts, batch: Batch, weight_decay: float
+    ) -> Parts:
+        """Return `gradient` on a client's batch."""
+        x, y, seed = batch.gathered()
+        return self.gradient(layout, model, x, y, seed=seed, weight_decay=weight_decay)
 
     def predict(self, layout: Layout, model: Parts, x: Tensor, batch_size: int = 256) -> Tensor:
         """Return the model's outputs in evaluation mode."""

@@ -12,28 +12,12 @@ from fl_robust.layout import Layout, Parts
 
 
 @dataclass(frozen=True)
-class Request:
+class Task:
     """The global model and the round's settings."""
 
-    message: Message
-    key: str
-    arrays: ArrayRecord
     config: Any
     layout: Layout
     model: Parts
-
-    @classmethod
-    def read(cls, message: Message, device: torch.device | None = None) -> "Request":
-        key, arrays = wire.only_arrays(message.content)
-        config: Any = next((r for r in message.content.values() if type(r) is ConfigRecord), {})
-        if isinstance(arrays, wire.TensorRecord):
-            layout = arrays.layout
-        else:
-            layout = wire.layout_of(arrays, config.get(wire.BUFFERS))
-        model = wire.read(arrays, layout)
-        if device is not None and model[0].device != device:
-            model = tuple(part.to(device) for part in model)
-        return cls(message, key, arrays, config, layout, model)
 
     @property
     def round(self) -> int:
@@ -51,6 +35,28 @@ class Request:
     def answer_for(self, update: Tensor) -> Tensor:
         """Return the parameters of a reply that stands for `update`."""
         return update if self.wants_gradient else update + self.model[0]
+
+
+@dataclass(frozen=True)
+class Request(Task):
+    """A task that came in a message."""
+
+    message: Message
+    key: str
+    arrays: ArrayRecord
+
+    @classmethod
+    def read(cls, message: Message, device: torch.device | None = None) -> "Request":
+        key, arrays = wire.only_arrays(message.content)
+        config: Any = next((r for r in message.content.values() if type(r) is ConfigRecord), {})
+        if isinstance(arrays, wire.TensorRecord):
+            layout = arrays.layout
+        else:
+            layout = wire.layout_of(arrays, config.get(wire.BUFFERS))
+        model = wire.read(arrays, layout)
+        if device is not None and model[0].device != device:
+            model = tuple(part.to(device) for part in model)
+        return cls(config, layout, model, message, key, arrays)
 
     def reply(
         self, parts: Parts, metrics: MetricRecord | None = None, *, to: Message | None = None

@@ -1,24 +1,27 @@
 """Grids that stand between the strategy and the clients: the adversary, and a lossy network."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from flwr.app import Message, MessageType
 from torch import Tensor
 
 from clients import ByzantineClient
-from clients.request import Request
+from clients.request import Request, Task
 from fl_robust import wire
+from fl_robust.layout import Parts
 from fl_robust.seeding import stream
+from simulations.engines.local import Direct
 from strategies.exchange import ExchangeGrid
-from strategies.screen import Screen, attribute
+from strategies.screen import Answers, Screen, Updates, answered, attribute
 
 
 class _Wrapper(ExchangeGrid):
     def __init__(self, grid: ExchangeGrid, honest: int) -> None:
         super().__init__()
         self._grid, self._honest = grid, honest
+        self._direct = cast(Direct, grid)
 
     def get_node_ids(self) -> Iterable[int]:
         return self._grid.get_node_ids()
@@ -40,6 +43,7 @@ class Adversary(_Wrapper):
     ) -> None:
         super().__init__(grid, honest)
         self.colluders, self._rows = colluders, rows
+        self._places = None if rows is None else rows.unbind()
         self._screen: Screen | None = None
 
     def send_and_receive(
@@ -55,6 +59,16 @@ class Adversary(_Wrapper):
         replies = list(self._grid.send_and_receive(passed.values(), timeout=timeout))
         return replies + self._answer(held, passed, replies) if held else replies
 
+    def ask(self, task: Task, nodes: list[int]) -> Answers:
+        passed = [node for node in nodes if node < self._honest]
+        answers = self._direct.ask(task, passed)
+        if held := [node for node in nodes if node >= self._honest]:
+            self._screen = self._screen or Screen(task.layout)
+            rows, relative = answered(passed, answers, _ignore), not task.wants_gradient
+            seen = self._screen.of_parts(rows, task.model, _ignore, relative=relative)
+            answers.update(zip(held, self._forge(task, seen, held), strict=True))
+        return answers
+
     def _answer(
         self, held: list[Message], asked: dict[int, Message], replies: list[Message]
     ) -> list[Message]:
@@ -62,22 +76,29 @@ class Adversary(_Wrapper):
         self._screen = self._screen or Screen(request.layout)
         contents = attribute(asked, replies, _ignore)
         seen = self._screen(contents, request.model, _ignore, relative=not request.wants_gradient)
+        forged = self._forge(request, seen, [message.metadata.dst_node_id for message in held])
+        metrics: Any = contents[seen.nodes[0]].get(wire.METRICS) if seen.nodes else None
+        return [
+            request.reply(parts, metrics, to=message)
+            for message, parts in zip(held, forged, strict=True)
+        ]
+
+    def _forge(self, task: Task, seen: Updates, nodes: list[int]) -> list[Parts]:
         if seen.nodes:
             buffers = seen.median_buffers()
             crafted = self.colluders.collude(
-                seen.matrices[0], round=request.round, count=len(held), ids=seen.nodes
+                seen.matrices[0], round=task.round, count=len(nodes), ids=seen.nodes
             )
         else:
-            buffers = request.model[1:]
-            crafted = torch.zeros_like(request.model[0]).expand(len(held), -1)
-        metrics: Any = contents[seen.nodes[0]].get(wire.METRICS) if seen.nodes else None
-        answers = []
-        for message, update in zip(held, crafted, strict=True):
-            answer = request.answer_for(update)
-            if self._rows is not None:
-                answer = self._rows[message.metadata.dst_node_id].copy_(answer)
-            answers.append(request.reply((answer, *buffers), metrics, to=message))
-        return answers
+            buffers = task.model[1:]
+            crafted = torch.zeros_like(task.model[0]).expand(len(nodes), -1)
+        answers = task.answer_for(crafted)
+        if self._rows is None or self._places is None:
+            return [(answer, *buffers) for answer in answers]
+        # Successive rows, whichever nodes were sampled: colluders keep no momentum there.
+        places = slice(self._honest, self._honest + len(nodes))
+        self._rows[places] = answers
+        return [(answer, *buffers) for answer in self._places[places]]
 
 
 def _ignore(node: int, kind: str, reason: str) -> None:
@@ -96,8 +117,14 @@ class Dropouts(_Wrapper):
     ) -> Iterable[Message]:
         messages = list(messages)
         if messages and messages[0].metadata.message_type == MessageType.TRAIN:
-            round_ = messages[0].content.config_records[wire.CONFIG][wire.ROUND]
-            draws = stream(self._seed, "dropouts", str(round_)).random(self._honest)
-            silent = set((draws < self._rate).nonzero()[0].tolist())
+            silent = self._silent(messages[0].content.config_records[wire.CONFIG][wire.ROUND])
             messages = [m for m in messages if m.metadata.dst_node_id not in silent]
         return self._grid.send_and_receive(messages, timeout=timeout)
+
+    def ask(self, task: Task, nodes: list[int]) -> Answers:
+        silent = self._silent(task.round)
+        return self._direct.ask(task, [node for node in nodes if node not in silent])
+
+    def _silent(self, round_: object) -> set[int]:
+        draws = stream(self._seed, "dropouts", str(round_)).random(self._honest)
+        return set((draws < self._rate).nonzero()[0].tolist())

@@ -1,9 +1,8 @@
 """An experiment made concrete: its data split among its clients, and its model built."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
 
 import torch
 from flwr.app import Context
@@ -15,8 +14,8 @@ from simulations import parties
 from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
-from simulations.partitions import split
 from simulations.roster import Roster
+from simulations.splitter import Splitter
 
 
 @dataclass
@@ -33,24 +32,21 @@ class Plan:
     device: torch.device
 
     def __post_init__(self) -> None:
-        self._clients: dict[int, Client] = {}
+        self._clients: dict[int, HonestClient | ByzantineClient] = {}
 
     @classmethod
     def of(
-        cls, experiment: Experiment, device: torch.device | None = None, data: Data | None = None
+        cls,
+        experiment: Experiment,
+        device: torch.device | None = None,
+        data: Data | None = None,
+        splitter: Splitter | None = None,
     ) -> "Plan":
         """Split the data, loading it unless given. An impossible experiment is refused here."""
         device = device or parties.choose_device(experiment.device)
         data = data or load_data(experiment)
         roster = Roster.of(experiment, len(data.sites) if data.sites else None)
-        shards = split(data, experiment, roster.honest)
-        order = torch.cat(shards)
-        data = replace(
-            data, x_train=data.x_train.index_select(0, order), y_train=data.y_train[order]
-        )
-        if data.site_train is not None:
-            data = replace(data, site_train=data.site_train[order])
-        spans = [slice(*ends) for ends in pairwise(accumulate(map(len, shards), initial=0))]
+        data, spans = (splitter or Splitter())(data, experiment, roster.honest)
         return cls(roster.resolve(experiment), roster, data, spans, device)
 
     @cached_property
@@ -84,8 +80,11 @@ class Plan:
         return client
 
     def client_for(self, context: Context) -> Client:
-        """Return the client in a node's place. Its data moves to the device on first use."""
-        index = int(context.node_config["partition-id"])
+        """Return the client in a node's place."""
+        return self.client_at(int(context.node_config["partition-id"]))
+
+    def client_at(self, index: int) -> HonestClient | ByzantineClient:
+        """Return a client by its number. Its data moves to the device on first use."""
         if index not in self._clients:
             honest = index < self.roster.honest
             x, y = self.data.x_train, self.data.y_train

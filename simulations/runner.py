@@ -12,19 +12,19 @@ import torch
 from flwr.serverapp import Grid
 from torch import Tensor
 
-from clients import make_client_app
 from fl_robust import InputError, wire
 from simulations import parties, resources
 from simulations import run_folder as names
 from simulations.adversary import Adversary, Dropouts
 from simulations.config import Experiment
 from simulations.data.dataset import Data
-from simulations.engines.local import LocalGrid
+from simulations.engines.local import DirectGrid
 from simulations.engines.private import allow_messages
 from simulations.evaluation import Evaluator
 from simulations.files import csv_text, locked, write_json, write_text
 from simulations.plan import Plan
 from simulations.run_folder import Checkpoint, RunFolder, folder_name
+from simulations.splitter import Splitter
 from simulations.training import Loop, OnRound
 from simulations.userfiles import split_reference
 from strategies.exchange import ExchangeGrid
@@ -43,14 +43,19 @@ class Run:
     """An experiment that has passed every check, with its folder. Nothing is written yet."""
 
     def __init__(
-        self, experiment: Experiment, out: Path | None = None, *, data: Data | None = None
+        self,
+        experiment: Experiment,
+        out: Path | None = None,
+        *,
+        data: Data | None = None,
+        splitter: Splitter | None = None,
     ) -> None:
         # On a cluster the GPUs may all be elsewhere.
         remote = (
             experiment.engine == "ray" and experiment.ray_address and experiment.device != "cpu"
         )
         device = parties.choose_device("auto" if remote else experiment.device)
-        self.plan = plan = Plan.of(experiment, device, data)
+        self.plan = plan = Plan.of(experiment, device, data, splitter)
         self.experiment = plan.experiment
         self.folder = RunFolder(out or Path("runs") / folder_name(plan.experiment))
         self.strategy = parties.build_strategy(
@@ -111,11 +116,11 @@ class Run:
                 grid: Any = RayGrid(plan, rows, self._active, placement)
             else:
                 serial = light or cores == 1 or plan.device.type == "cuda"
-                grid = LocalGrid(
-                    make_client_app(plan.client_for),
+                grid = DirectGrid(
+                    plan.client_at,
                     plan.roster.clients,
+                    rows[: self._active],
                     threads=0 if serial else experiment.workers or cores,
-                    memory=dict(enumerate(rows[: self._active])),
                 )
             stack.callback(grid.close)
             yield grid, rows
@@ -142,6 +147,7 @@ class Run:
             keepers=range(self._active if experiment.momentum else 0),
             attack=self.colluders.attack if self.colluders else None,
             on_round=on_round,
+            direct=isinstance(engine, DirectGrid),
         )
 
     def _train(

@@ -4,14 +4,16 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from torch import Tensor
 
+from clients.request import Task
 from fl_robust import Attack, InputError, wire
 from fl_robust.layout import Layout, Parts
 from simulations.config import Experiment
+from simulations.engines.local import Direct
 from simulations.evaluation import Evaluate, Scores
 from simulations.roster import Roster
 from simulations.run_folder import INCIDENTS, METRICS, WEIGHTS, Checkpoint, RunFolder
@@ -38,6 +40,7 @@ class Loop:
         keepers: The nodes that keep momentum, which checkpoints fetch and return.
         attack: The colluders' attack, whose state is checkpointed too.
         simulated: Whether the clients are ours, so that an error in one is a fault to stop at.
+        direct: Whether the Grid is `Direct`, so that training needs no messages.
     """
 
     experiment: Experiment
@@ -52,6 +55,7 @@ class Loop:
     attack: Attack | None = None
     on_round: OnRound | None = None
     simulated: bool = True
+    direct: bool = False
     timeout: float | None = None
     round: int = 0
     seconds: float = 0.0
@@ -113,15 +117,12 @@ class Loop:
         start, round_ = time.perf_counter(), self.round + 1
         strategy, roster = self.strategy, self.roster
         strategy.record_weights = self.round % max(1, self.experiment.eval_every // _WEIGHINGS) == 0
-        config = ConfigRecord({wire.LR: self.experiment.lr_at(round_)})
-        requests = strategy.configure_train(round_, self.arrays, config, self.grid)
-        replies = self.grid.send_and_receive(requests, timeout=self.timeout)
-        arrays, _ = strategy.aggregate_train(round_, replies)
+        nodes, arrays = self._exchange(round_)
         result, incidents = strategy.last, self._take_incidents()
         assert arrays is not None and result is not None
         kappa = measured_kappa(result, roster.honest)
         refused = sum(incident.refused for incident in incidents)
-        attackers = sum(request.metadata.dst_node_id >= roster.honest for request in requests)
+        attackers = sum(node >= roster.honest for node in nodes)
         for tally in (self.window, self.total):
             tally.add(result, roster, kappa, refused, attackers)
         self.arrays, self.round = arrays, round_
@@ -159,6 +160,20 @@ class Loop:
                 Message(RecordDict({wire.ARRAYS: record}), int(node), wire.RESTORE_MEMORY)
             )
         self._query(requests)
+
+    def _exchange(self, round_: int) -> tuple[list[int], ArrayRecord | None]:
+        """Return the nodes that the strategy asked, and the model that it made of their answers."""
+        strategy, lr = self.strategy, self.experiment.lr_at(round_)
+        if self.direct:
+            nodes, settings = strategy.open_round(round_, self.arrays, self.grid)
+            task = Task({wire.LR: lr, wire.ROUND: round_, **settings}, self.layout, self.model)
+            answers = cast(Direct, self.grid).ask(task, nodes)
+            return nodes, strategy.close_round(round_, nodes, answers)
+        config = ConfigRecord({wire.LR: lr})
+        requests = strategy.configure_train(round_, self.arrays, config, self.grid)
+        replies = self.grid.send_and_receive(requests, timeout=self.timeout)
+        nodes = [request.metadata.dst_node_id for request in requests]
+        return nodes, strategy.aggregate_train(round_, replies)[0]
 
     def _export_momenta(self) -> dict[int, Tensor]:
         layout, momenta, empty = wire.vector_layout(self.model[0]), {}, RecordDict()

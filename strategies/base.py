@@ -23,7 +23,7 @@ from fl_robust.seeding import stream
 from strategies.exchange import guard
 from strategies.incidents import Incident, Kind
 from strategies.metrics import Callback, aggregate_metrics
-from strategies.screen import Screen, Updates, attribute
+from strategies.screen import Answers, Screen, Updates, answered, attribute
 
 DEFAULT_AGGREGATOR = "arc+nnm+trimmed_mean"
 
@@ -127,6 +127,14 @@ class RobustStrategy(FedAvg):
     ) -> list[Message]:
         if not self.fraction_train:
             return []
+        nodes, settings = self.open_round(server_round, arrays, grid)
+        config = ConfigRecord({**config, **settings})
+        return self._ask(nodes, MessageType.TRAIN, server_round, arrays, config)
+
+    def open_round(
+        self, server_round: int, arrays: ArrayRecord, grid: Grid
+    ) -> tuple[list[int], dict[str, Any]]:
+        """Begin a round from the model `arrays`. Return the nodes to ask, and what to tell them."""
         layout = wire.layout_of(arrays, self.buffers)
         if self._screen is None or self._screen.layout != layout:
             self._screen = Screen(layout)
@@ -136,10 +144,18 @@ class RobustStrategy(FedAvg):
         least = max(self.min_train_nodes, self.aggregator.min_n)
         nodes = self._sample(grid, self.fraction_train, least, MessageType.TRAIN, server_round)
         self.aggregator.check(len(nodes))
-        config = ConfigRecord({**config, **self._train_config(server_round)})
+        settings = dict(self._train_config(server_round))
         if not self.relative:
-            config[wire.BUFFERS] = list(layout.buffers)
-        return self._ask(nodes, MessageType.TRAIN, server_round, arrays, config)
+            settings[wire.BUFFERS] = list(layout.buffers)
+        return nodes, settings
+
+    def close_round(self, server_round: int, nodes: list[int], answers: Answers) -> ArrayRecord:
+        """Return the next model, as `aggregate_train` does, from nodes that needed no message."""
+        assert self._screen is not None
+        report = partial(self._report, server_round)
+        rows = answered(nodes, answers, report)
+        updates = self._screen.of_parts(rows, self._model, report, relative=self.relative)
+        return self._next_arrays(server_round, updates)
 
     def _train_config(self, server_round: int) -> dict[str, Any]:
         return {}
@@ -164,13 +180,8 @@ class RobustStrategy(FedAvg):
         report = partial(self._report, server_round)
         contents = attribute(self._requests["train"], replies, report)
         updates = self._screen(contents, self._model, report, relative=self.relative)
-        self.last = RoundResult("too few replies", updates.nodes, updates.matrices[0])
-        model = self._advance(server_round, updates, self.last)
-        metrics = self._metrics("train", server_round, {n: contents[n] for n in updates.nodes})
-        if model is None:
-            self._warn("Round %d leaves the model as it was: %s", server_round, self.last.outcome)
-            return self._arrays, metrics
-        return wire.write(self._screen.layout, model, like=self._arrays), metrics
+        arrays = self._next_arrays(server_round, updates)
+        return arrays, self._metrics("train", server_round, {n: contents[n] for n in updates.nodes})
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -187,6 +198,15 @@ class RobustStrategy(FedAvg):
         self.aggregator.load_state_dict(
             {k.removeprefix("rule."): v for k, v in state.items() if k.startswith("rule.")}
         )
+
+    def _next_arrays(self, server_round: int, updates: Updates) -> ArrayRecord:
+        assert self._screen is not None
+        self.last = RoundResult("too few replies", updates.nodes, updates.matrices[0])
+        model = self._advance(server_round, updates, self.last)
+        if model is None:
+            self._warn("Round %d leaves the model as it was: %s", server_round, self.last.outcome)
+            return self._arrays
+        return wire.write(self._screen.layout, model, like=self._arrays)
 
     def _advance(self, server_round: int, updates: Updates, result: RoundResult) -> Parts | None:
         """Return the next model, if there is one, and fill in `result`."""

@@ -16,6 +16,11 @@ from strategies.incidents import Report, printable
 MAX_EXTRA_BYTES = 16 * 2**20
 """The most that a reply may carry beside the model."""
 
+Answers = dict[int, Parts | str]
+"""From nodes in this process, with no message: each one's parts, or the reason why it failed."""
+
+_LATE = "no reply in time"
+
 
 def attribute(
     requests: Mapping[int, Message], replies: Iterable[Message], report: Report
@@ -36,7 +41,7 @@ def attribute(
             if len(found) != 1:
                 continue
         if not found:
-            report(node, "missing", "no reply in time")
+            report(node, "missing", _LATE)
         elif found[0].has_error():
             report(node, "error", printable(found[0].error.reason))
         elif _extra_bytes(found[0].content) > MAX_EXTRA_BYTES:
@@ -44,6 +49,20 @@ def attribute(
         else:
             contents[node] = found[0].content
     return contents
+
+
+def answered(asked: Iterable[int], answers: Answers, report: Report) -> dict[int, Parts]:
+    """Return the parts of each node that was asked and answered, sorted by node."""
+    found = {}
+    for node in sorted(asked):
+        answer = answers.get(node)
+        if answer is None:
+            report(node, "missing", _LATE)
+        elif isinstance(answer, str):
+            report(node, "error", printable(answer))
+        else:
+            found[node] = answer
+    return found
 
 
 def _extra_bytes(content: RecordDict) -> int:
@@ -106,11 +125,22 @@ class Screen:
                 records[node] = wire.only_arrays(content)[1]
             except wire.Malformed as error:
                 report(node, "malformed", str(error))
-        if records and not relative and all(map(self._is_native, records.values())):
-            rows = [wire.read(record, self.layout) for record in records.values()]
-            updates = Updates(list(records), [stack_rows(part) for part in zip(*rows, strict=True)])
-        else:
-            updates = self._decode(records, model, report, relative)
+        if all(map(self._is_native, records.values())):
+            rows = {node: wire.read(record, self.layout) for node, record in records.items()}
+            return self.of_parts(rows, model, report, relative=relative)
+        return self._finite(self._decode(records, model, report, relative), report)
+
+    def of_parts(
+        self, rows: Mapping[int, Parts], model: Parts, report: Report, *, relative: bool
+    ) -> Updates:
+        """Return the finite updates among replies that are known to have the model's layout."""
+        if rows and not relative:
+            matrices = [stack_rows(part) for part in zip(*rows.values(), strict=True)]
+            return self._finite(Updates(list(rows), matrices), report)
+        records = {node: wire.TensorRecord(self.layout, parts) for node, parts in rows.items()}
+        return self._finite(self._decode(records, model, report, relative), report)
+
+    def _finite(self, updates: Updates, report: Report) -> Updates:
         finite = [all(row) for row in zip(*map(finite_rows, updates.matrices), strict=True)]
         if all(finite):
             return updates

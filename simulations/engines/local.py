@@ -1,17 +1,29 @@
 """The `local` engine: clients in this process, their tensors uncopied and on their device."""
 
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
 
 import torch
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor
 
+from clients import ByzantineClient, HonestClient, make_client_app
+from clients.request import Task
 from fl_robust import wire
+from fl_robust.layout import Parts
 from simulations.engines.private import allow_messages
 from strategies.exchange import ExchangeGrid
+from strategies.screen import Answers
+
+
+class Direct(Protocol):
+    """A `DirectGrid`, or a Grid that stands before one."""
+
+    def ask(self, task: Task, nodes: list[int]) -> Answers:
+        """Have `nodes` train, and return what their replies would have held."""
 
 
 class LocalGrid(ExchangeGrid):
@@ -48,6 +60,7 @@ class LocalGrid(ExchangeGrid):
             record = wire.TensorRecord(wire.vector_layout(vector), (vector,))
             self.contexts[node].state[wire.MEMORY] = record
         self._pool = ThreadPoolExecutor(threads, initializer=_use_one_core) if threads else None
+        self._map: Callable[..., Iterable[Any]] = self._pool.map if self._pool else map
 
     def get_node_ids(self) -> list[int]:
         return list(self.contexts)
@@ -55,7 +68,7 @@ class LocalGrid(ExchangeGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        return list((self._pool.map if self._pool else map)(self._deliver, messages))
+        return list(self._map(self._deliver, messages))
 
     def close(self) -> None:
         if self._pool:
@@ -68,9 +81,42 @@ class LocalGrid(ExchangeGrid):
                 raise TypeError(f"The app returned {type(reply).__name__}, not a Message")
             return reply
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            reason = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-            return Message(Error(0, reason), reply_to=message)
+            return Message(Error(0, _reason(error)), reply_to=message)
+
+
+class DirectGrid(LocalGrid):
+    """A simulation's own clients, which can also be asked to train without any message.
+
+    Args:
+        client_at: Returns a node's client.
+        momenta: A row for each node that trains.
+    """
+
+    def __init__(
+        self,
+        client_at: Callable[[int], HonestClient | ByzantineClient],
+        nodes: int,
+        momenta: Tensor,
+        *,
+        threads: int = 0,
+    ) -> None:
+        self._client_at, self._momenta = client_at, dict(enumerate(momenta))
+        app = make_client_app(lambda context: client_at(context.node_id))
+        super().__init__(app, nodes, threads=threads, memory=self._momenta)
+
+    def ask(self, task: Task, nodes: list[int]) -> Answers:
+        def answer(node: int) -> Parts | str:
+            try:
+                return self._client_at(node).answer(task, self._momenta[node])
+            except Exception as error:
+                return _reason(error)
+
+        return dict(zip(nodes, self._map(answer, nodes), strict=True))
+
+
+def _reason(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
 
 
 def _use_one_core() -> None:

@@ -41,6 +41,16 @@ def _sites_key(partition: str) -> tuple[bool, str | None]:
     return partitions.follows_sites(settings), partitions.site_column(settings)
 
 
+def in_order(cells: Iterable[Cell]) -> list[Cell]:
+    """Put together the cells that share their data, and among them those that split it alike."""
+    groups: dict[tuple, dict[tuple, list[Cell]]] = defaultdict(lambda: defaultdict(list))
+    for cell in cells:
+        e = cell.experiment
+        split = e.partition, e.honest or (e.clients, e.byzantine, e.attack == "none")
+        groups[data_key(e)][split].append(cell)
+    return [cell for splits in groups.values() for group in splits.values() for cell in group]
+
+
 class Loader:
     """Loads data, and keeps the last."""
 

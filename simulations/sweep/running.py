@@ -106,11 +106,7 @@ class _Sitting:
         problems, self.run_bytes = checks.survey(folder, left, self.load)
         self.outcomes |= {cell.name: {"status": "pending"} for cell in left} | problems
         self._check_possible(problems)
-        by_data: dict[tuple, list[Cell]] = {}
-        for cell in left:
-            if cell.name not in problems:
-                by_data.setdefault(checks.data_key(cell.experiment), []).append(cell)
-        self.todo = [cell for group in by_data.values() for cell in group]
+        self.todo = checks.in_order(cell for cell in left if cell.name not in problems)
 
     def _check_rounds(self, cells: list[Cell]) -> None:
         for cell in cells:
@@ -151,16 +147,21 @@ class _Sitting:
             pool = Pool(self.folder, settings, self.load, self._on_round, self._on_end)
             pool.run(self.todo, self.run_bytes)
             return
+        from simulations.splitter import Splitter
+        from simulations.sweep.checks import data_key
         from simulations.sweep.worker import failure, run_cell
 
+        splitter, key = Splitter(), None
         for cell in self.todo:
+            if key != (key := data_key(cell.experiment)):
+                splitter = Splitter()  # lets go of the last data before the next is loaded
             try:
                 data = self.load(cell.experiment)
             except InputError as error:
                 self._on_end(cell, failure(error))
                 continue
-            path = self.folder.run(cell.name).path
-            self._on_end(cell, run_cell(cell.experiment, data, path, partial(self._on_round, cell)))
+            path, on_round = self.folder.run(cell.name).path, partial(self._on_round, cell)
+            self._on_end(cell, run_cell(cell.experiment, data, path, on_round, splitter))
 
     def _on_round(self, cell: Cell, round_: int) -> None:
         self._under_way[cell.name] = round_

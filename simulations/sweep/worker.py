@@ -17,6 +17,7 @@ from simulations.parties import choose_device
 from simulations.resources import TooLarge
 from simulations.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY
 from simulations.runner import Run
+from simulations.splitter import Splitter
 from simulations.sweep.folder import Outcome
 from simulations.sweep.sources import code_files
 
@@ -28,7 +29,9 @@ def alone(experiment: Experiment) -> Experiment:
     return experiment.model_copy(update={"engine": "local", "workers": None, "ray_address": None})
 
 
-def prepare(experiment: Experiment, data: Data, path: Path) -> Run | Outcome:
+def prepare(
+    experiment: Experiment, data: Data, path: Path, splitter: Splitter | None = None
+) -> Run | Outcome:
     """Return the run, checked and ready, or else why there is none."""
     for file in code_files(experiment):
         if not Path(file).is_file():
@@ -38,7 +41,7 @@ def prepare(experiment: Experiment, data: Data, path: Path) -> Run | Outcome:
     except InputError as error:
         return failure(error)
     try:
-        return Run(alone(experiment), path, data=data)
+        return Run(alone(experiment), path, data=data, splitter=splitter)
     except TooLarge as error:
         return failure(error)
     except InputError as error:
@@ -48,10 +51,14 @@ def prepare(experiment: Experiment, data: Data, path: Path) -> Run | Outcome:
 
 
 def run_cell(
-    experiment: Experiment, data: Data, path: Path, on_round: Callable[[int], None]
+    experiment: Experiment,
+    data: Data,
+    path: Path,
+    on_round: Callable[[int], None],
+    splitter: Splitter | None = None,
 ) -> Outcome:
     """Run or resume one cell. Whatever goes wrong in it is its outcome, and is not raised."""
-    job = prepare(experiment, data, path)
+    job = prepare(experiment, data, path, splitter)
     if not isinstance(job, Run):
         return job
     try:
@@ -85,11 +92,12 @@ def write_files(path: Path, files: Files) -> None:
 
 
 class Worker:
-    """Runs cells one after another, and keeps the last data. `poll` is called meanwhile."""
+    """Runs cells in turn, and keeps the last data and split. `poll` is called meanwhile."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._round = threads, 0
         self._data: tuple[object, Data] | None = None
+        self._splitter = Splitter()
         self._scratch: Path | None = None
         self._saved: Files | None = None
         self._checkpoint: int | None = None
@@ -110,15 +118,15 @@ class Worker:
         torch.set_num_threads(self._threads)
         self._round, self._saved = 0, None
         if self._data is None or self._data[0] != shipped[0].hex():
-            self._data = None
+            self._data, self._splitter = None, Splitter()
             self._data = shipped[0].hex(), ray.get(shipped[0])
         if isinstance(place, Path):
-            return run_cell(experiment, self._data[1], place, self._note), None
+            return run_cell(experiment, self._data[1], place, self._note, self._splitter), None
         self._scratch = Path(tempfile.mkdtemp(prefix="fl-robust-"))
         try:
             write_files(self._scratch, place)
             self._checkpoint = self._checkpoint_time()
-            outcome = run_cell(experiment, self._data[1], self._scratch, self._note)
+            outcome = run_cell(experiment, self._data[1], self._scratch, self._note, self._splitter)
             return outcome, read_files(self._scratch)
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
