@@ -129,8 +129,10 @@ def stack_rows(rows: Sequence[Tensor]) -> Tensor:
     first = rows[0]
     start, step = first.data_ptr(), first.nbytes
     room = first.untyped_storage().nbytes() - first.storage_offset() * first.element_size()
-    if room >= len(rows) * step and all(
-        row.data_ptr() == start + i * step and row.is_contiguous() for i, row in enumerate(rows)
+    if (
+        room >= len(rows) * step
+        and list(map(Tensor.data_ptr, rows)) == [start + i * step for i in range(len(rows))]
+        and all(map(Tensor.is_contiguous, rows))
     ):
         return first.as_strided((len(rows), first.numel()), (first.numel(), 1))
     return torch.stack(list(rows))

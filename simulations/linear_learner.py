@@ -1,18 +1,19 @@
-"""The built-in linear models' gradients on the CPU, in closed form and in one compiled call.
+"""The built-in linear models on the CPU, in closed form and in one compiled call.
 
 For so small a model, autograd's overhead is many times the arithmetic.
 """
 
-from typing import Any
+from functools import cached_property
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from clients import Learner
+from clients.batches import Batch, Epoch
+from fl_robust import InputError
 from fl_robust.layout import Layout, Parts
-from fl_robust.primitives.simd import cached
+from simulations import linear_kernels
 
 
 class LinearLearner(Learner):
@@ -21,59 +22,53 @@ class LinearLearner(Learner):
     def gradient(
         self, layout: Layout, model: Parts, x: Tensor, y: Tensor, *, seed: int, weight_decay: float
     ) -> Parts:
-        rows = x.numpy()
+        return self._gradient(layout, model[0], *Epoch(0, x, y).arrays, weight_decay)
+
+    def batch_gradient(
+        self, layout: Layout, model: Parts, batch: Batch, weight_decay: float
+    ) -> Parts:
+        if batch.augment:
+            return super().batch_gradient(layout, model, batch, weight_decay)
+        x, y, order = batch.epoch.arrays
+        return self._gradient(layout, model[0], x, y, order[batch.span], weight_decay)
+
+    def predict(self, layout: Layout, model: Parts, x: Tensor, batch_size: int = 256) -> Tensor:
+        rows = x.flatten(1).contiguous().numpy()
+        self._check(layout, rows)
+        outputs = model[0].new_empty(len(rows), layout.slots[0].shape[0])
+        linear_kernels.predict(model[0].numpy(), rows, np.arange(len(rows)), outputs.numpy())
+        return outputs
+
+    def _gradient(
+        self,
+        layout: Layout,
+        theta: Tensor,
+        x: np.ndarray,
+        y: np.ndarray,
+        chosen: np.ndarray,
+        weight_decay: float,
+    ) -> Parts:
+        # All the clients of a round start from one tensor, which need be viewed only once.
+        kept = getattr(self._threads, "views", None)
+        if kept is None or kept[0] is not theta or kept[1] != x.shape[1]:
+            self._check(layout, x)
+            gradient = torch.empty_like(theta)
+            kept = theta, x.shape[1], theta.numpy(), gradient, gradient.numpy()
+            self._threads.views = kept
+        _, _, parameters, gradient, out = kept
         outputs = layout.slots[0].shape[0]
-        gradient = _gradient(
-            model[0].numpy(), rows.reshape(len(rows), -1), y.numpy(), outputs, float(weight_decay)
-        )
-        return (torch.from_numpy(gradient),)
+        linear_kernels.gradient(parameters, x, y, chosen, outputs, float(weight_decay), out)
+        return (gradient,)
 
+    def _check(self, layout: Layout, rows: np.ndarray) -> None:
+        """Refuse what the kernels, which check no bounds, would read past."""
+        shapes = [slot.shape for slot in layout.slots if not slot.part]
+        if shapes != self._shapes or layout.buffers or shapes[0][1] != rows.shape[1]:
+            raise InputError(
+                f"This client's model has shapes {self._shapes}. It cannot take parameters of "
+                f"shapes {shapes} with rows of {rows.shape[1]} values."
+            )
 
-def _kernel(function: Any) -> Any:
-    return cached(
-        numba.njit, function, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy"
-    )
-
-
-@_kernel
-def _gradient(theta: Any, x: Any, y: Any, outputs: int, decay: float) -> Any:
-    rows, width = x.shape
-    biases = outputs * width
-    gradient = np.empty_like(theta)
-    for j in range(len(theta)):
-        gradient[j] = decay * theta[j]
-    # Four rows at a time share each load and store of the weights. The last may be repeated.
-    error = np.empty((4, outputs), theta.dtype)
-    zero, last = theta.dtype.type(0), rows - 1
-    for i in range(0, rows, 4):
-        x0, x1, x2, x3 = x[i], x[min(i + 1, last)], x[min(i + 2, last)], x[min(i + 3, last)]
-        for c in range(outputs):
-            weights = theta[c * width : (c + 1) * width]
-            s0 = s1 = s2 = s3 = theta[biases + c] if len(theta) > biases else zero
-            for j in range(width):
-                s0 += weights[j] * x0[j]
-                s1 += weights[j] * x1[j]
-                s2 += weights[j] * x2[j]
-                s3 += weights[j] * x3[j]
-            error[0, c], error[1, c], error[2, c], error[3, c] = s0, s1, s2, s3
-        for k in range(4):
-            target, share = y[min(i + k, last)], 1 / rows if i + k < rows else 0.0
-            if outputs == 1:
-                error[k, 0] = (error[k, 0] - target) * share
-                continue
-            top, total = error[k, 0], 0.0
-            for c in range(outputs):
-                top = max(top, error[k, c])
-            for c in range(outputs):
-                error[k, c] = np.exp(error[k, c] - top)
-                total += error[k, c]
-            for c in range(outputs):
-                error[k, c] = (error[k, c] / total - (c == target)) * share
-        for c in range(outputs):
-            sums = gradient[c * width : (c + 1) * width]
-            e0, e1, e2, e3 = error[0, c], error[1, c], error[2, c], error[3, c]
-            for j in range(width):
-                sums[j] += e0 * x0[j] + e1 * x1[j] + e2 * x2[j] + e3 * x3[j]
-            if len(theta) > biases:
-                gradient[biases + c] += e0 + e1 + e2 + e3
-    return gradient
+    @cached_property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(parameter.shape) for parameter in self.model.parameters()]

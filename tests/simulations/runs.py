@@ -4,12 +4,13 @@ import csv
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from simulations.config import Experiment
-from simulations.runner import run_experiment
+from simulations.runner import Run, run_experiment
 
 SMALL = {
     "model": "logreg",
@@ -28,6 +29,12 @@ def small(**keys):
 
 def run(folder, **keys):
     return run_experiment(small(**keys), folder, report=False)
+
+
+def use_messages(monkeypatch):
+    """Have the local engine train through messages, as the other engines do."""
+    loop = Run.loop
+    monkeypatch.setattr(Run, "loop", lambda *args: replace(loop(*args), direct=False))
 
 
 def words(**keys):

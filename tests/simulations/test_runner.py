@@ -15,7 +15,7 @@ from simulations.engines.local import LocalGrid
 from simulations.experiment_file import load_experiment
 from simulations.models import build_model
 from simulations.runner import Run, run_experiment
-from tests.simulations.runs import results, run, small, table
+from tests.simulations.runs import results, run, small, table, use_messages
 
 
 def test_the_default_defence_learns_where_the_mean_fails(tmp_path):
@@ -172,6 +172,7 @@ def test_the_order_of_replies_does_not_matter(tmp_path, monkeypatch):
     keys = {"aggregator": "bucketing+krum", "clients": 14, "attack": "mimic"}
     run(tmp_path / "expected", **keys)
     exchange, shuffler = LocalGrid.send_and_receive, random.Random(0)
+    use_messages(monkeypatch)
 
     def shuffled(self, messages, timeout=None):
         messages = list(messages)
