@@ -4,7 +4,9 @@ from clients.app import Client, make_client_app
 from clients.byzantine import (
     ALIEClient,
     BitFlipClient,
+    BlendedClient,
     ByzantineClient,
+    DisguisedClient,
     FangClient,
     FOEClient,
     GaussianClient,
@@ -14,10 +16,13 @@ from clients.byzantine import (
     MimicClient,
     MinMaxClient,
     MinSumClient,
+    MirrorClient,
+    NoisyClient,
     NonFiniteClient,
     OptimalALIEClient,
     OptimalFOEClient,
     SignFlipClient,
+    SleeperClient,
 )
 from clients.honest import HonestClient, Training
 from clients.learner import Learner
@@ -26,8 +31,10 @@ from clients.mod import byzantine_mod
 __all__ = [
     "ALIEClient",
     "BitFlipClient",
+    "BlendedClient",
     "ByzantineClient",
     "Client",
+    "DisguisedClient",
     "FOEClient",
     "FangClient",
     "GaussianClient",
@@ -39,10 +46,13 @@ __all__ = [
     "MimicClient",
     "MinMaxClient",
     "MinSumClient",
+    "MirrorClient",
+    "NoisyClient",
     "NonFiniteClient",
     "OptimalALIEClient",
     "OptimalFOEClient",
     "SignFlipClient",
+    "SleeperClient",
     "Training",
     "byzantine_mod",
     "make_client_app",

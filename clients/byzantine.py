@@ -188,3 +188,33 @@ class OptimalFOEClient(ByzantineClient):
     """Sends the multiple of the honest mean that moves the given defence furthest."""
 
     name = "optimal_foe"
+
+
+class MirrorClient(ByzantineClient):
+    """Sends minus an honest client's update, another for each attacker."""
+
+    name = "mirror"
+
+
+class NoisyClient(ByzantineClient):
+    """Sends another attack's update under noise of its own."""
+
+    name = "noisy"
+
+
+class DisguisedClient(ByzantineClient):
+    """Sends another attack's update plus an honest client's deviation from the mean."""
+
+    name = "disguised"
+
+
+class BlendedClient(ByzantineClient):
+    """Sends another attack's update plus a blend of the honest deviations."""
+
+    name = "blended"
+
+
+class SleeperClient(ByzantineClient):
+    """Is honest for some rounds, and then sends another attack's update."""
+
+    name = "sleeper"

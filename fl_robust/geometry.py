@@ -58,10 +58,25 @@ class Geometry:
     def norms(self) -> Floats:
         """Return each row's squared norm."""
         last = self.products[-1]
-        squares = np.maximum(self.products.diagonal()[:-1] + 2 * last[:-1] + last[-1], 0)
+        return self.screen(self.products.diagonal()[:-1] + 2 * last[:-1] + last[-1])
+
+    def screen(self, squares: Floats) -> Floats:
+        """Return the rows' squared lengths with none below 0, and inf for the bad rows."""
+        squares = np.maximum(squares, 0)
         if self.bad is not None:
             squares[self.bad] = np.inf
         return squares
+
+    def around(self, weights: Floats, shrink: float) -> Floats:
+        """Return the products about a new centre: 1 - `shrink` times a mean of good rows.
+
+        They are laid out as `products` are, with zeros for the bad rows.
+        """
+        products = np.empty_like(self.products)
+        kernels("pair").move_centre(self.products, weights, shrink, products)
+        if self.bad is not None:
+            products[:-1][self.bad] = products[:, :-1][:, self.bad] = 0
+        return products
 
     def projections(self) -> Floats:
         """Return the rows' squared projections on their top principal direction."""

@@ -3,6 +3,7 @@
 from fl_robust.aggregator import Aggregator, make_aggregator
 from fl_robust.attacks.base import ATTACKS, Attack, View, make_attack
 from fl_robust.attacks.bounded import MinMax, MinSum
+from fl_robust.attacks.evasive import Blended, Disguised, Mirror, Noisy, Sleeper
 from fl_robust.attacks.local import BitFlip, Gaussian, LabelFlip, NonFinite
 from fl_robust.attacks.mimic import Mimic
 from fl_robust.attacks.optimal import OptimalALIE, OptimalFOE
@@ -11,6 +12,7 @@ from fl_robust.custom import register_attack, register_criterion, register_rule
 from fl_robust.errors import InputError
 from fl_robust.preaggregators import ARC, NNM, Bucketing, Clipping
 from fl_robust.rows import Aggregate, Rows
+from fl_robust.rules.adaptive import AdaptiveLS
 from fl_robust.rules.coordinate import Meamed, Mean, Median, TrimmedMean
 from fl_robust.rules.iterative import CAF, CenteredClipping, GeometricMedian
 from fl_robust.rules.scalarization import ALS, CMLS, MKLS, LinearScalarization
@@ -33,16 +35,19 @@ __all__ = [
     "PRE_AGGREGATORS",
     "RULES",
     "SMEA",
+    "AdaptiveLS",
     "Aggregate",
     "Aggregator",
     "Aksel",
     "Attack",
     "BitFlip",
+    "Blended",
     "Bucketing",
     "Bulyan",
     "CenteredClipping",
     "Clipping",
     "Context",
+    "Disguised",
     "Fang",
     "Gaussian",
     "GeometricMedian",
@@ -57,8 +62,10 @@ __all__ = [
     "Mimic",
     "MinMax",
     "MinSum",
+    "Mirror",
     "MoNNA",
     "MultiKrum",
+    "Noisy",
     "NonFinite",
     "OptimalALIE",
     "OptimalFOE",
@@ -66,6 +73,7 @@ __all__ = [
     "Rows",
     "Rule",
     "SignFlip",
+    "Sleeper",
     "TrimmedMean",
     "View",
     "make_aggregator",

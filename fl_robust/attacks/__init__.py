@@ -1,3 +1,3 @@
 """The attacks, by family. Importing this package registers them all."""
 
-from fl_robust.attacks import bounded, local, mimic, optimal, statistical  # noqa: F401
+from fl_robust.attacks import bounded, evasive, local, mimic, optimal, statistical  # noqa: F401

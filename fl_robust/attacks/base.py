@@ -48,6 +48,8 @@ class View:
 
     def own_rows(self) -> Tensor:
         """Return a copy of one input row for each attacker, in turn."""
+        if self.count <= self.honest.n:
+            return self.honest.x[: self.count].clone()
         return self.honest.x[[row % self.honest.n for row in range(self.count)]]
 
 

@@ -47,7 +47,7 @@ def _cuda_matrix() -> type[Matrix]:
 
 @functools.cache
 def kernels(family: str) -> Any:
-    """Return the "pair", "search" or "spectral" kernels for n x n arrays. This imports numba."""
+    """Return a family of kernels for n x n arrays, such as "pair". This imports numba."""
     return importlib.import_module(f"fl_robust.primitives.{family}_kernels")
 
 

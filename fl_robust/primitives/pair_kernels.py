@@ -129,6 +129,24 @@ def dot(a: Any, b: Any, n: int) -> Any:
 
 
 @kernel
+def move_centre(products: Any, weights: Any, shrink: float, out: Any) -> None:
+    """Write the products around 1 - `shrink` times the mean that `weights` give."""
+    n = len(weights)
+    # The last row holds, for now, each vector's product with the move of the centre.
+    for i in range(n + 1):
+        mean = dot(at(pointer(products), i * (n + 1)), pointer(weights), n)
+        out[n, i] = (1 - shrink) * mean - shrink * products[i, n]
+    move = at(pointer(out), n * (n + 1))
+    square = (1 - shrink) * dot(move, pointer(weights), n) - shrink * move[n]
+    for i in range(n):
+        for j in range(i + 1):
+            out[i, j] = out[j, i] = products[i, j] - (move[i] + move[j]) + square
+    for i in range(n):
+        out[i, n] = move[i] = products[i, n] + move[i] - move[n] - square
+    move[n] = products[n, n] + 2 * move[n] + square
+
+
+@kernel
 def weiszfeld(
     products: Any, good: Any, resolution: float, iterations: int, weights: Any, work: Any
 ) -> None:

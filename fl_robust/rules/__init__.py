@@ -1,3 +1,10 @@
 """The rules, by family. Importing this package registers them all."""
 
-from fl_robust.rules import coordinate, iterative, scalarization, selection, subsets  # noqa: F401
+from fl_robust.rules import (  # noqa: F401
+    adaptive,
+    coordinate,
+    iterative,
+    scalarization,
+    selection,
+    subsets,
+)

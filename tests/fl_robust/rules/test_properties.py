@@ -42,7 +42,8 @@ def test_scaling_the_rows_scales_the_result(spec, problem, factor):
     assert_allclose(scaled, make_aggregator(spec, f)(x), atol=1e-4)
 
 
-@pytest.mark.parametrize("spec", [s for s in ANY if "arc" not in s])
+# These two take zero for a special point, as it is for updates.
+@pytest.mark.parametrize("spec", [s for s in ANY if "arc" not in s and s != "adaptive_ls"])
 @quick
 @given(problems())
 def test_moving_the_rows_moves_the_result(spec, problem):
@@ -82,7 +83,7 @@ def test_weights_account_for_the_result(spec):
     assert result.weights.dtype == np.float64
     assert result.weights.min() >= 0
     assert_array_equal(make_aggregator(spec, 2).aggregate(x, weights=False).value, result.value)
-    if "arc" in spec or "centered" in spec:
+    if "arc" in spec or "centered" in spec or spec == "adaptive_ls":
         assert 0.5 < result.weights.sum() <= 1 + 1e-9
     else:
         assert result.weights.sum() == pytest.approx(1)

@@ -1,0 +1,138 @@
+"""Attacks on defences that look for collusion or remember: most of them hide another attack."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_robust.attacks.base import ATTACKS, Attack, View
+from fl_robust.seeding import stream
+from fl_robust.stages import named
+
+
+@named(ATTACKS, "mirror")
+@dataclass
+class Mirror(Attack):
+    """Each attacker sends -scale times another honest client's update, to cancel it."""
+
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.require(0 < self.scale < math.inf, "scale", "above 0")
+
+    def forge(self, view: View) -> Tensor:
+        return view.own_rows().mul_(-self.scale)
+
+
+@dataclass
+class _Cover(Attack):
+    """Hides the `attack` that a spec names. It sees and needs what that one does."""
+
+    attack: str = "ipm(epsilon=3)"
+
+    def __post_init__(self) -> None:
+        self._hidden = ATTACKS.build(self.attack)
+        for trait in ("omniscient", "adaptive", "flips_labels"):
+            setattr(self, trait, getattr(self._hidden, trait))
+
+    def relabel(self, y: Tensor, classes: int) -> Tensor:
+        return self._hidden.relabel(y, classes)
+
+    def hidden_rows(self, view: View) -> Tensor:
+        """Return what the hidden attack sends. Its state is kept as this attack's own."""
+        hidden = copy.copy(self._hidden)
+        for field in ("f", "seed", "aggregator", "label_entropy", "_state"):
+            setattr(hidden, field, getattr(self, field))
+        rows = hidden.forge(replace(view, seed=view.seed + 1))
+        self._state = hidden._state
+        return rows
+
+
+@named(ATTACKS, "noisy")
+@dataclass
+class Noisy(_Cover):
+    """An attack plus normal noise of each attacker's own, so that they do not look alike.
+
+    By coordinate, its deviation is `scale` times the honest one, or for an attacker who sees no
+    others, times the size of its own value. Each keeps its draw, unless `fresh`.
+    """
+
+    scale: float = 1.0
+    fresh: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(0 <= self.scale < math.inf, "scale", "0 or more")
+        self._kept: dict[tuple[object, ...], Tensor] = {}
+
+    def forge(self, view: View) -> Tensor:
+        size = view.honest.moments()[1] if self.omniscient else view.own_rows().abs_()
+        return (self._noise(view) * size).mul_(self.scale).add_(self.hidden_rows(view))
+
+    def _noise(self, view: View) -> Tensor:
+        shape, x = (view.count, view.honest.d), view.honest.x
+        if self.fresh:
+            return torch.from_numpy(view.generator().standard_normal(shape, dtype="float32")).to(x)
+        owners = () if self.omniscient or view.ids is None else tuple(view.ids)
+        key = (view.seed, *owners)
+        if key not in self._kept or self._kept[key].shape != shape:
+            draws = stream(view.seed, "noisy", *owners).standard_normal(shape, dtype="float32")
+            self._kept[key] = torch.from_numpy(draws).to(x)
+        return self._kept[key].to(x)
+
+
+@dataclass
+class _Borrowing(_Cover):
+    """Adds `scale` times combinations of the honest clients' deviations from their mean."""
+
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.omniscient, "attack", "one that sees the honest updates")
+
+
+@named(ATTACKS, "disguised")
+@dataclass
+class Disguised(_Borrowing):
+    """An attack plus, for each attacker, another honest client's deviation from the mean."""
+
+    def forge(self, view: View) -> Tensor:
+        return view.own_rows().sub_(view.mean()).mul_(self.scale).add_(self.hidden_rows(view))
+
+
+@named(ATTACKS, "blended")
+@dataclass
+class Blended(_Borrowing):
+    """An attack plus, for each attacker, its own lasting random blend of the honest deviations.
+
+    The attackers then resemble neither each other nor any client, and win adaptive_ls's weight.
+    """
+
+    def forge(self, view: View) -> Tensor:
+        blends = stream(view.seed, "blended").standard_normal((view.count, view.honest.n))
+        blends -= blends.mean(1, keepdims=True)
+        lengths = np.linalg.norm(blends, axis=1, keepdims=True)
+        blends *= self.scale / np.where(lengths > 0, lengths, 1)
+        return view.honest.mix(blends).add_(self.hidden_rows(view))
+
+
+@named(ATTACKS, "sleeper")
+@dataclass
+class Sleeper(_Cover):
+    """Honest up to round `until`, and then an attack. Colluders are honest by sending the mean."""
+
+    until: int = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.until >= 0, "until", "0 or more")
+        self.require(not self.flips_labels, "attack", "one that keeps the labels")
+
+    def forge(self, view: View) -> Tensor:
+        if view.round > self.until:
+            return self.hidden_rows(view)
+        return view.mean() if self.omniscient else view.own_rows()

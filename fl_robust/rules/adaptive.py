@@ -1,0 +1,81 @@
+"""adaptive_ls: linear scalarization whose criterion is how much of a row the others repeat."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_robust.arrays import Floats, Indices
+from fl_robust.preaggregators import clip_factors
+from fl_robust.primitives import kernels, product
+from fl_robust.rows import Aggregate, Rows, equal_weights, least
+from fl_robust.rules.selection import krum_scores
+from fl_robust.stages import RULES, Context, Rule, named
+
+_TOWARDS_ZERO = 0.7  # how far the centre may move, in radii of the n-f rows nearest to it
+_HEAVIEST = 6.0  # a row's greatest weight, in means of the n-f least
+_CONTRADICTED = 0.25  # the factor on the weight of a row whose opposite is there too
+_TENSION = 8  # the power of a cosine, under which only near opposites matter
+
+
+@named(RULES, "adaptive_ls")
+@dataclass(frozen=True)
+class AdaptiveLS(Rule):
+    """A clipped mean in which alike rows count once, and rows that cancel each other count less.
+
+    The f rows furthest from the majority lose weight only as far as they oppose other rows, down
+    to the factor `alpha_b`. Rows are clipped to `reach` times their mean distance from the centre.
+    """
+
+    alpha_b: float = 0.5
+    reach: float = 1.2
+
+    uses_geometry = samples_columns = True
+
+    def __post_init__(self) -> None:
+        self.require(0 <= self.alpha_b <= 1, "alpha_b", "from 0 to 1")
+        self.require(0 < self.reach < math.inf, "reach", "above 0")
+
+    def apply(self, rows: Rows, context: Context) -> Aggregate:
+        if not context.f:
+            return rows.combine(equal_weights(rows.n))
+        geometry, kept = rows.geometry(), rows.n - context.f
+        centre, untrusted, products = _centred(rows, kept)
+        weights = self._weights(products, untrusted) * geometry.good()
+        weights /= weights.sum()
+        squares = geometry.screen(products.diagonal())
+        # At least one honest row is as far away as `safe`, so attackers cannot raise the radius.
+        safe = math.sqrt(np.partition(squares, kept - 1)[kept - 1])
+        radius = min(safe, self.reach * float((weights * np.fmin(np.sqrt(squares), safe)).sum()))
+        weights *= clip_factors(squares, radius)
+        return rows.combine(weights + max(1 - weights.sum(), 0) * centre)
+
+    def _weights(self, products: Floats, untrusted: Indices) -> Floats:
+        n, f, compare = len(products), len(untrusted), kernels("likeness")
+        cosines, likeness = np.empty((n, n)), np.empty((n, n))
+        weights, clashes = np.empty(n), np.empty(n)
+        compare.cosines(products, cosines)
+        compare.likeness(cosines, product(cosines, cosines), likeness, clashes)
+        compare.count_once(likeness, f, weights, np.empty(n))
+        lightest = np.partition(weights, n - f - 1)[: n - f]
+        weights = np.minimum(weights, _HEAVIEST * lightest.sum() / (n - f))
+        tension = float((cosines[untrusted].min(1) ** _TENSION).sum()) / f
+        weights[untrusted] *= max(1 - tension, self.alpha_b)
+        return weights * _CONTRADICTED**clashes
+
+
+def _centred(rows: Rows, kept: int) -> tuple[Floats, Indices, Floats]:
+    """Return a centre's weights, the rows outside the majority, and the products around it.
+
+    The centre is the mean of the `kept` rows around Krum's, moved towards zero. Where clients
+    differ, that mean leans away from the rows left out, and zero is the better guess.
+    """
+    geometry, core = rows.geometry(), np.zeros(rows.n)
+    densest = krum_scores(rows, kept - 1).argmin()
+    core[least(geometry.distances()[densest], kept)] = 1 / kept
+    products = geometry.around(core, 0.0)
+    squares = geometry.screen(products.diagonal()[:-1])
+    order = least(squares, rows.n)
+    step = _TOWARDS_ZERO * math.sqrt(squares[order[kept - 1]])
+    shrink = float(clip_factors(np.maximum(products[-1, -1], 0), step))
+    return core * (1 - shrink), order[kept:], geometry.around(core, shrink)[:-1, :-1]
