@@ -49,6 +49,11 @@ class ByzantineClient:
             )
         spec = attack or str(Call(self.name, (), options))
         self.attack = make_attack(spec, f=f, seed=seed, aggregator=aggregator)
+        if self.name not in ("", self.attack.name):
+            raise InputError(
+                f"{type(self).__name__} makes {self.name}, not {attack}. Give its options as "
+                "keywords, or use ByzantineClient."
+            )
         self.draws = max(2, draws) if self.attack.omniscient else 1
         if own is not None and self.attack.flips_labels:
             own = copy.copy(own)

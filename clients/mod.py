@@ -38,7 +38,7 @@ def byzantine_mod(
             f"A mod cannot reach your labels, as {attack} must. Flip them in your app."
         )
 
-    if attacker.attack.name == "mimic":
+    if attacker.attack.uncovered().name == "mimic":
         raise InputError("A node with this mod sees no other's update, so it has none to mimic.")
 
     def mod(message: Message, context: Context, call_next: Handler) -> Message:
@@ -60,7 +60,8 @@ def byzantine_mod(
         forged = attacker.forge(request, answers, index)
         same = len(answers) > 1 and all(torch.equal(a[0], answers[0][0]) for a in answers)
         honest = request.update_in(answers[0][0])
-        if same and honest.any() and torch.allclose(request.update_in(forged[0]), honest):
+        harmless = same and honest.any() and torch.allclose(request.update_in(forged[0]), honest)
+        if harmless and not attacker.attack.waits(request.round):
             raise InputError(
                 f"{attack} needs the spread of honest updates, but this app trains the same each "
                 "time, so it would not attack. Use sf, ipm or foe."

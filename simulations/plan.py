@@ -1,6 +1,5 @@
 """An experiment made concrete: its data split among its clients, and its model built."""
 
-import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -75,8 +74,8 @@ class Plan:
         if (counts := self.label_counts) is not None:
             shares = counts / counts.sum(1, keepdim=True)
             client.attack.label_entropy = torch.special.entr(shares).sum(1).tolist()
-        if isinstance(client.attack, Mimic):  # so that a target who does not exist is refused now
-            copy.copy(client.attack).craft(torch.eye(self.roster.honest, 2))
+        if isinstance(mimic := client.attack.uncovered(), Mimic):
+            mimic.craft(torch.eye(self.roster.honest, 2))  # refuses a target who does not exist
         return client
 
     def client_for(self, context: Context) -> Client:

@@ -101,6 +101,14 @@ class Attack(Named, Stateful, ABC):
         """Return the labels that an attacker trains on."""
         return y
 
+    def uncovered(self) -> "Attack":
+        """Return a copy of the attack that this one hides, or of itself if it hides none."""
+        return copy.copy(self)
+
+    def waits(self, round: int) -> bool:
+        """Tell whether the attackers mean to be honest in this round."""
+        return False
+
 
 ATTACKS: Registry[Attack] = Registry("attack")
 

@@ -29,26 +29,36 @@ class Mirror(Attack):
 
 @dataclass
 class _Cover(Attack):
-    """Hides the `attack` that a spec names. It sees and needs what that one does."""
+    """Hides the attack whose spec is `hide`. It sees and needs what that one does."""
 
-    attack: str = "ipm(epsilon=3)"
+    hide: str = "ipm(epsilon=3)"
 
     def __post_init__(self) -> None:
-        self._hidden = ATTACKS.build(self.attack)
+        self._hidden = ATTACKS.build(self.hide)
         for trait in ("omniscient", "adaptive", "flips_labels"):
             setattr(self, trait, getattr(self._hidden, trait))
 
     def relabel(self, y: Tensor, classes: int) -> Tensor:
         return self._hidden.relabel(y, classes)
 
+    def uncovered(self) -> Attack:
+        return self._armed().uncovered()
+
+    def waits(self, round: int) -> bool:
+        return self._hidden.waits(round)
+
     def hidden_rows(self, view: View) -> Tensor:
         """Return what the hidden attack sends. Its state is kept as this attack's own."""
-        hidden = copy.copy(self._hidden)
-        for field in ("f", "seed", "aggregator", "label_entropy", "_state"):
-            setattr(hidden, field, getattr(self, field))
+        hidden = self._armed()
         rows = hidden.forge(replace(view, seed=view.seed + 1))
         self._state = hidden._state
         return rows
+
+    def _armed(self) -> Attack:
+        hidden = copy.copy(self._hidden)
+        for field in ("f", "seed", "aggregator", "label_entropy", "_state"):
+            setattr(hidden, field, getattr(self, field))
+        return hidden
 
 
 @named(ATTACKS, "noisy")
@@ -92,7 +102,7 @@ class _Borrowing(_Cover):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(self.omniscient, "attack", "one that sees the honest updates")
+        self.require(self.omniscient, "hide", "an attack that sees the honest updates")
 
 
 @named(ATTACKS, "disguised")
@@ -130,7 +140,10 @@ class Sleeper(_Cover):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.until >= 0, "until", "0 or more")
-        self.require(not self.flips_labels, "attack", "one that keeps the labels")
+        self.require(not self.flips_labels, "hide", "an attack that keeps the labels")
+
+    def waits(self, round: int) -> bool:
+        return round <= self.until or super().waits(round)
 
     def forge(self, view: View) -> Tensor:
         if view.round > self.until:

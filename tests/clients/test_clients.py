@@ -121,6 +121,24 @@ def test_each_attack_has_a_public_class_that_works_alone(task, name):
     assert not torch.equal(attacked["weight"], train(sgd(0.1), own, task[0], 1)["weight"])
 
 
+def test_a_class_makes_its_own_attack_alone(task):
+    own = HonestClient(*task)
+    assert str(clients.NoisyClient(own, hide="sf", scale=2).attack) == "noisy(hide='sf', scale=2)"
+    with pytest.raises(InputError, match="NoisyClient makes noisy, not sf"):
+        clients.NoisyClient(own, "sf")
+
+
+def test_the_mod_lets_a_sleeper_wait_and_finds_a_hidden_mimic(task):
+    own = HonestClient(*task, training=Training(batch_size=0, momentum=0, lr=0.1))
+    app = make_client_app(lambda context: own, [clients.byzantine_mod("sleeper(sf, 1)", [0, 1])])
+    start, (first, second) = task[0].state_dict(), (with_torch(*task, k, lr=0.1) for k in (1, 2))
+    result = FedAvg().start(LocalGrid(app, 2), ArrayRecord(start), 2)
+    expected = {key: 2 * first[key] - second[key] for key in start}
+    torch.testing.assert_close(result.arrays.to_torch_state_dict(), expected)
+    with pytest.raises(InputError, match="none to mimic"):
+        clients.byzantine_mod("sleeper('noisy(mimic)')", [0])
+
+
 @pytest.mark.parametrize(
     ("nodes", "factor"), [([0, 1], -2), ([1], -0.5), (lambda context: False, 1)]
 )

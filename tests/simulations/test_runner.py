@@ -142,6 +142,7 @@ def test_a_run_that_diverges_says_so_and_keeps_its_metrics(tmp_path):
         ({"aggregator": "medain"}, "Did you mean 'median'"),
         ({"attack": "alei", "byzantine": 0}, "Did you mean 'alie'"),
         ({"attack": "mimic(target=30)"}, "target must be below 5"),
+        ({"attack": "noisy('mimic(30)')"}, "target must be below 5"),
         ({"aggregator": "monna(trusted=6)"}, "0 to 4"),
         ({"rounds": "many"}, "rounds = 'many'"),
         ({"rounds": True}, "rounds = True"),
