@@ -24,22 +24,25 @@ def ray_session(address: str | None = None) -> Iterator[None]:
         keep_ray_private()
     else:
         _check_listening(address)
-    options: dict[str, Any] = {"include_dashboard": False} if address is None else {}
     with no_processes_left(), tempfile.TemporaryDirectory() as empty:
         try:
             # Ray puts the working folder first on its workers' import path, where a user's own
             # clients.py would hide our package.
             with contextlib.chdir(empty):
-                ray.init(
-                    address or "local", logging_level=logging.ERROR, log_to_driver=False, **options
-                )
+                _start(address)
             yield
-        except ConnectionError as error:
-            raise InputError(
-                f"No Ray cluster answers at ray_address = {address!r}: {error}"
-            ) from None
         finally:
             ray.shutdown()
+
+
+def _start(address: str | None) -> None:
+    import ray
+
+    options: dict[str, Any] = {"include_dashboard": False} if address is None else {}
+    try:
+        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
+    except ConnectionError as error:
+        raise InputError(f"No Ray cluster answers at ray_address = {address!r}: {error}") from None
 
 
 def _check_listening(address: str) -> None:
