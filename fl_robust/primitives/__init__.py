@@ -15,7 +15,18 @@ from torch import Tensor
 from fl_robust.arrays import Floats, like_input, working_matrix
 from fl_robust.primitives.portable import Columns, Matrix
 
-__all__ = ["Columns", "Matrix", "column_median", "dispersion", "kernels", "matrix_for", "product"]
+__all__ = [
+    "Columns",
+    "Matrix",
+    "column_median",
+    "dispersion",
+    "kernels",
+    "matrix_for",
+    "product",
+    "square",
+]
+
+_ONE_THREAD = 64  # the longest side of a matrix that BLAS multiplies without more threads
 
 
 def matrix_for(x: Tensor) -> Matrix:
@@ -56,10 +67,18 @@ def product(a: Floats, b: Floats) -> Floats:
 
     BLAS gives that only at sizes that it keeps to one thread. Larger work goes to our kernels.
     """
-    if max(b.shape) <= 64:
+    if max(b.shape) <= _ONE_THREAD:
         return a @ b
     matrix = matrix_for(torch.from_numpy(b))
     return (matrix.combine(a) if a.ndim == 1 else matrix.mix(a)).numpy()
+
+
+def square(a: Floats) -> Floats:
+    """Return `product(a, a)` for a symmetric matrix, by the faster kernel that this allows."""
+    if len(a) <= _ONE_THREAD:
+        return a @ a
+    x = torch.from_numpy(a)
+    return matrix_for(x).gram(x.new_zeros(len(a)))[:-1, :-1].copy()
 
 
 def column_median(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fl_robust.arrays import Floats, Indices
 from fl_robust.preaggregators import clip_factors
-from fl_robust.primitives import kernels, product
+from fl_robust.primitives import kernels, square
 from fl_robust.rows import Aggregate, Rows, equal_weights, least
 from fl_robust.rules.selection import krum_scores
 from fl_robust.stages import RULES, Context, Rule, named
@@ -55,7 +55,7 @@ class AdaptiveLS(Rule):
         cosines, likeness = np.empty((n, n)), np.empty((n, n))
         weights, clashes = np.empty(n), np.empty(n)
         compare.cosines(products, cosines)
-        compare.likeness(cosines, product(cosines, cosines), likeness, clashes)
+        compare.likeness(cosines, square(cosines), likeness, clashes)
         compare.count_once(likeness, f, weights, np.empty(n))
         lightest = np.partition(weights, n - f - 1)[: n - f]
         weights = np.minimum(weights, _HEAVIEST * lightest.sum() / (n - f))

@@ -142,7 +142,8 @@ def test_bad_input_is_refused(updates, message):
 
 
 @pytest.mark.parametrize(
-    "spec", ["arc+nnm+trimmed_mean", "mkls", "cmls", "geometric_median", "caf", "nnm+krum"]
+    "spec",
+    ["arc+nnm+trimmed_mean", "mkls", "cmls", "geometric_median", "caf", "nnm+krum", "adaptive_ls"],
 )
 @pytest.mark.parametrize("shape", [(25, 70_001), (300, 3_000)])
 def test_results_do_not_depend_on_threads(spec, shape):
