@@ -18,19 +18,19 @@ def reproduce(
     ] = None,
     out: Out = None,
     reduced: Annotated[
-        bool, typer.Option("--reduced", help="A laptop's scale, in place of the paper's.")
+        bool, typer.Option("--reduced", help="A laptop's scale, in place of the full one.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only load the data and time a few rounds.")
     ] = False,
 ) -> None:
-    """Run the experiments behind a paper's figure, and draw it. The same command resumes.
+    """Run the experiments behind a paper's figure or the tournament. The same command resumes.
 
     allouah-N is figure N of "Robust Distributed Learning: Tight Error Bounds and Breakdown Point
     under Data Heterogeneity", and ls-N of "Linear Scalarization for Byzantine-robust learning".
     """
     from simulations.cli.sweep import progress_display, tally
-    from simulations.reproduce import find
+    from simulations.reproduce import Tournament, find
     from simulations.sweep import preview_sweep, run_sweep
 
     if name is None:
@@ -62,11 +62,15 @@ def reproduce(
         rows = run_sweep(sweep, out, on_progress=show)
     print(tally(rows), flush=True)
 
-    from simulations.reproduce import allouah, results, scalarization
+    from simulations.reproduce import allouah, results, scalarization, tournament
 
-    recipe = allouah.RECIPES.get(preset.name, scalarization.RECIPE)
-    print("", results.publish(preset.name, recipe, out), "", sep="\n")
-    print(f"Figure   {out / preset.name}.png, from {preset.name}.csv beside it")
+    if isinstance(preset, Tournament):
+        print("", tournament.publish(preset.name, out), "", sep="\n")
+        print(f"Report   {out / 'report.html'}, with {preset.name}.csv beside it")
+    else:
+        recipe = allouah.RECIPES.get(preset.name, scalarization.RECIPE)
+        print("", results.publish(preset.name, recipe, out), "", sep="\n")
+        print(f"Figure   {out / preset.name}.png, from {preset.name}.csv beside it")
     if any(row["status"] == "failed" for row in rows):
         raise typer.Exit(1)
 
@@ -76,7 +80,7 @@ def _listing() -> str:
 
     lines = [f"{'NAME':<19}{'Shows':<50}{'Runs x rounds':>14}{'--reduced':>12}"]
     for preset in PRESETS.values():
-        scales = (preset.sweep(reduced=reduced) for reduced in (False, True))
-        full, less = (f"{len(sweep.cells)} x {sweep.base.rounds:,}" for sweep in scales)
+        sizes = (preset.size(reduced=reduced) for reduced in (False, True))
+        full, less = (f"{runs:,} x {rounds:,}" for runs, rounds in sizes)
         lines.append(f"{preset.name:<19}{preset.title:<50}{full:>14}{less:>12}")
     return "\n".join([*lines, "", "fl-robust reproduce NAME --dry-run times one on this machine."])

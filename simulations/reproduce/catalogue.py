@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fl_robust.errors import InputError, unknown
 from simulations import presets
+from simulations.experiment_file import read_values
 from simulations.sweep import Sweep, load_sweep
 
 
@@ -32,7 +33,29 @@ class Preset:
                 )
         return sweep
 
+    def size(self, *, reduced: bool = False) -> tuple[int, int]:
+        """Return the number of runs, and their rounds."""
+        sweep = self.sweep(reduced=reduced)
+        return len(sweep.cells), sweep.base.rounds
 
+
+@dataclass(frozen=True)
+class Tournament(Preset):
+    """A ranking of defences. Its report has a place for any key that is swept."""
+
+    runs: int | None = None
+    """Given where the grid is too large to build for a listing."""
+
+    def sweep(self, overrides: Iterable[str] = (), *, reduced: bool = False) -> Sweep:
+        return load_sweep(self.file, [*(self.reduced if reduced else ()), *overrides])
+
+    def size(self, *, reduced: bool = False) -> tuple[int, int]:
+        if reduced or self.runs is None:
+            return super().size(reduced=reduced)
+        return self.runs, read_values(self.file)["rounds"]
+
+
+_ONE_SETTING = ("partition=dirichlet(beta=0.1)", "byzantine=5")
 _CNN = ("seed=0", "rounds=300")
 
 # A shorter least-squares run keeps rounds x lr, and so covers the same ground.
@@ -65,6 +88,16 @@ PRESETS = {
         Preset("ls-7", "MNIST, three classes a client", _CNN),
         Preset("ls-8", "CIFAR-10, three classes a client", (*_CNN, "batch_size=8")),
         Preset("ls-9", "Fashion-MNIST, Dirichlet 0.1", _CNN),
+        Tournament(
+            "tournament",
+            "Every defence, attack, setting and step size",
+            (*_ONE_SETTING, "data=mnist", "seed=1", "lr=0.1"),
+            runs=97_344,
+        ),
+        Tournament("tournament-tuning", "A step size for each defence", _ONE_SETTING),
+        Tournament("tournament-heats", "Every defence against every attack", _ONE_SETTING),
+        Tournament("tournament-final", "The leaders, on held-out splits", ("data=mnist", "seed=1")),
+        Tournament("tournament-cnn", "The leaders, with a CNN", ("attack=[none, label_flip]",)),
     )
 }
 

@@ -1,4 +1,5 @@
 import io
+import math
 from urllib.error import URLError
 
 import numpy as np
@@ -39,10 +40,9 @@ def test_every_file_is_listed_and_every_cell_is_possible():
     listing, folder = command(), PRESETS["ls-1"].file.parent
     assert {file.stem for file in folder.glob("*.toml")} == set(PRESETS)
     for name, preset in PRESETS.items():
-        full, reduced = preset.sweep(), preset.sweep(reduced=True)
-        work = [sum(cell.experiment.rounds for cell in s.cells) for s in (full, reduced)]
+        work = [math.prod(preset.size(reduced=reduced)) for reduced in (False, True)]
         assert name in listing and work[1] < work[0]
-        for cell in reduced.cells:
+        for cell in preset.sweep(reduced=True).cells:
             Roster.of(cell.experiment)
 
 

@@ -1,0 +1,51 @@
+"""A tournament's ranking, with each defence's loss against clean training."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from simulations.files import csv_text, write_text
+from simulations.report import write_sweep_report
+from simulations.report.ranking import NO_ATTACK, Entry, Setting, Study
+
+_CLEAN = "mean"
+
+
+def publish(name: str, out: Path) -> str:
+    """Write the report and `name.csv` from the sweep in `out`, and return the ranking."""
+    table = ranking(write_sweep_report(out))
+    cells = table.astype(object).where(table.notna(), None).itertuples(index=False)
+    write_text(out / f"{name}.csv", csv_text([table.columns, *cells]))
+    shown = table.set_index("defence").dropna(axis=1, how="all").rename_axis(index=None)
+    legend = "Averages over the settings. Loss: mean with no attack, less the worst case."
+    return f"{shown.to_string(float_format='{:.1%}'.format, na_rep='')}\n{legend}"
+
+
+def ranking(study: Study) -> pd.DataFrame:
+    """Return a row for each defence, the best first. A figure that lacks any run is NaN."""
+    clean = _average([_clean(setting) for setting in study.compared])
+    table = pd.DataFrame(
+        {
+            "defence": standing.aggregator,
+            "worst case": _average([standing.score]),
+            "no attack": _average([_unattacked(entry) for entry in standing.entries]),
+        }
+        for standing in study.standings
+    )
+    table.insert(2, "loss", clean - table["worst case"])
+    return table
+
+
+def _clean(setting: Setting) -> float | None:
+    entries = (*setting.entries, *setting.others, *setting.baselines)
+    scores = (_unattacked(entry) for entry in entries if entry.aggregator == _CLEAN)
+    return max((score for score in scores if score is not None), default=None)
+
+
+def _unattacked(entry: Entry | None) -> float | None:
+    trial = entry.trials.get(NO_ATTACK) if entry else None
+    return trial.score if trial and trial.complete else None
+
+
+def _average(values: list[float | None]) -> float:
+    return float(pd.Series(values, dtype=float).mean(skipna=False))
