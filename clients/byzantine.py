@@ -47,6 +47,11 @@ class ByzantineClient:
             raise InputError(
                 'Give one attack: ByzantineClient(own, "alie(z=1)") or ALIEClient(own, z=1).'
             )
+        if isinstance(own, ByzantineClient):
+            raise InputError(
+                "A Byzantine client wraps an HonestClient. To hide one attack under another, "
+                'name it: NoisyClient(own, hide="sf").'
+            )
         spec = attack or str(Call(self.name, (), options))
         self.attack = make_attack(spec, f=f, seed=seed, aggregator=aggregator)
         if self.name not in ("", self.attack.name):

@@ -62,6 +62,8 @@ def _stages(node: ast.expr) -> list[Call]:
 def _value(node: ast.expr) -> Any:
     if isinstance(node, ast.Name):
         return _WORDS.get(node.id.lower(), node.id)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        return ast.unparse(node)  # a spec within a spec, which its reader parses in turn
     return ast.literal_eval(node)
 
 
@@ -118,7 +120,10 @@ class Registry(Mapping[str, Callable[..., T]], Generic[T]):
                 raise unknown(f"{call.name} option", key, keys)
             if not _fits(value, signature.parameters[key].annotation):
                 wanted = inspect.formatannotation(signature.parameters[key].annotation)
-                raise InputError(f"{call.name}: {key} must be {wanted}, not {value!r}.")
+                raise InputError(
+                    f"{call.name}: {key} must be {wanted}, not {value!r}. "
+                    f"Write {self.usage(call.name)}."
+                )
             values[key] = value
         for key, parameter in signature.parameters.items():
             if key not in values and parameter.default is parameter.empty:

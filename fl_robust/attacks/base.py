@@ -129,7 +129,7 @@ def make_attack(
     attack.aggregator = aggregator
     if attack.adaptive and aggregator is None:
         raise InputError(
-            f"{attack.name} tunes itself against the defence, so it needs one: pass aggregator=, "
-            "or choose a fixed attack such as alie."
+            f"{attack.uncovered().name} tunes itself against the defence, so it needs one: "
+            "pass aggregator=, or choose a fixed attack such as alie."
         )
     return attack

@@ -72,6 +72,8 @@ def _opening(job: "Run") -> str:
 
     experiment, data, roster = job.experiment, job.plan.data, job.plan.roster
     attack = f"{roster.attackers} Byzantine ({experiment.attack})"
+    if roster.attackers and job.plan.attackers().attack.waits(experiment.rounds):
+        attack += f", who stay honest for all {experiment.rounds} rounds"
     place = f"{experiment.engine} engine, {job.plan.device}"
     lines = [
         *data.notes,

@@ -96,7 +96,12 @@ PRESETS = {
         ),
         Tournament("tournament-tuning", "A step size for each defence", _ONE_SETTING),
         Tournament("tournament-heats", "Every defence against every attack", _ONE_SETTING),
-        Tournament("tournament-final", "The leaders, on held-out splits", ("data=mnist", "seed=1")),
+        Tournament(
+            "tournament-final",
+            "The leaders, on held-out splits",
+            ("data=mnist", "seed=1", "byzantine=5"),
+            runs=5_088,
+        ),
         Tournament("tournament-cnn", "The leaders, with a CNN", ("attack=[none, label_flip]",)),
     )
 }

@@ -17,7 +17,10 @@ def publish(name: str, out: Path) -> str:
     cells = table.astype(object).where(table.notna(), None).itertuples(index=False)
     write_text(out / f"{name}.csv", csv_text([table.columns, *cells]))
     shown = table.set_index("defence").dropna(axis=1, how="all").rename_axis(index=None)
-    legend = "Averages over the settings. Loss: mean with no attack, less the worst case."
+    shown = shown.fillna({"unranked": ""})
+    legend = "Averages over the settings, each at its best step size."
+    if "loss" in shown:
+        legend += " Loss: mean with no attack, less the worst case."
     return f"{shown.to_string(float_format='{:.1%}'.format, na_rep='')}\n{legend}"
 
 
@@ -29,6 +32,7 @@ def ranking(study: Study) -> pd.DataFrame:
             "defence": standing.aggregator,
             "worst case": _average([standing.score]),
             "no attack": _average([_unattacked(entry) for entry in standing.entries]),
+            "unranked": standing.gap or None,
         }
         for standing in study.standings
     )

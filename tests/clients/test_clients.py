@@ -126,6 +126,8 @@ def test_a_class_makes_its_own_attack_alone(task):
     assert str(clients.NoisyClient(own, hide="sf", scale=2).attack) == "noisy(hide='sf', scale=2)"
     with pytest.raises(InputError, match="NoisyClient makes noisy, not sf"):
         clients.NoisyClient(own, "sf")
+    with pytest.raises(InputError, match='hide="sf"'):
+        clients.NoisyClient(clients.SignFlipClient(own))
 
 
 def test_the_mod_lets_a_sleeper_wait_and_finds_a_hidden_mimic(task):

@@ -14,7 +14,7 @@ def test_spaces_case_and_bare_words():
 
 @pytest.mark.parametrize(
     "text",
-    ["", "a+", "a b", "a-b", "a.b", "a(b())", "a(**k)", "a(k=1, K=2)", "3", "a(" * 500, "a\0"],
+    ["", "a+", "a b", "a-b", "a.b", "a(b.c())", "a(**k)", "a(k=1, K=2)", "3", "a(" * 500, "a\0"],
 )
 def test_what_is_no_spec_is_refused(text):
     with pytest.raises(InputError, match="Cannot read the spec"):

@@ -86,3 +86,10 @@ def test_a_file_that_cannot_be_read_gets_its_cause(tmp_path, content, message):
 def test_the_tables_preset_asks_for_tables():
     result = CliRunner().invoke(app, ["deploy", "local", "tables"])
     assert "needs data=... and target=..." in str(result.exception)
+
+
+@pytest.mark.parametrize(("until", "said"), [(2, True), (1, False)])
+def test_a_sleeper_who_never_strikes_is_pointed_out(tmp_path, until, said):
+    keys = ["model=logreg", "rounds=2", f"attack=sleeper(until={until})"]
+    result = CliRunner().invoke(app, ["run", *keys, "--out", str(tmp_path)])
+    assert result.exit_code == 0 and ("stay honest for all 2 rounds" in result.stdout) == said

@@ -15,6 +15,15 @@ def test_mirror_opposes_the_clients_in_turn():
     assert_allclose(make_attack("mirror(2)", 10)(X), -2 * X[[*range(8), 0, 1]])
 
 
+def test_a_hidden_spec_needs_no_quotes():
+    assert_allclose(
+        make_attack("sleeper(disguised(ipm(epsilon=2), 0), 0)", 1).craft(torch.tensor(X), round=1)[
+            0
+        ],
+        -2 * MU,
+    )
+
+
 def test_disguised_borrows_one_deviation_each():
     assert_allclose(make_attack("disguised('sf', 0.5)", 3)(X), -MU + 0.5 * (X[:3] - MU))
 
@@ -90,6 +99,8 @@ def test_a_hidden_attack_gets_the_defence_and_keeps_its_state():
     [
         ("noisy(alei)", "Did you mean 'alie'"),
         ("noisy(scale=-1)", "0 or more"),
+        ("noisy(0.3)", r"Write noisy\(hide=.*scale="),
+        ("noisy(optimal_foe)", "optimal_foe tunes itself"),
         ("mirror(0)", "above 0"),
         ("blended(bf)", "sees the honest updates"),
         ("disguised(label_flip)", "sees the honest updates"),

@@ -35,6 +35,20 @@ def test_the_listed_size_is_the_grids():
     assert preset.size() == (repeats * len(part.cells), part.base.rounds)
 
 
+def test_the_final_has_one_step_size_for_a_leader_and_all_for_a_newcomer():
+    final, few = PRESETS["tournament-final"], ["data=mnist", "seed=1", "attack=sf"]
+    cells = pd.DataFrame(cell.values for cell in final.sweep(few).cells)
+    sizes = cells.groupby(["aggregator", "partition", "byzantine"]).size()
+    assert len(sizes) == 5 * 8 and set(sizes.drop("mean")) == {1}
+    attacks = len(lists("tournament-final")["attack"])
+    assert final.size()[0] == 2 * 3 * (sizes["mean"].sum() + attacks * sizes.drop("mean").sum())
+    cells = final.sweep([*few, "aggregator=median", "partition=iid", "byzantine=3"]).cells
+    assert [cell.experiment.aggregator for cell in cells] == ["median"] * 3 + ["mean"] * 2
+    assert {(cell.experiment.partition, cell.experiment.byzantine) for cell in cells} == {
+        ("iid", 3)
+    }
+
+
 def test_the_ranking_follows_from_the_runs(tmp_path):
     printed = command(
         "tournament",
@@ -58,7 +72,10 @@ def test_the_ranking_follows_from_the_runs(tmp_path):
 
 @pytest.mark.parametrize("attacks", ["sf", "[none, sf]"])
 def test_figures_without_their_runs_stay_empty(attacks, tmp_path):
-    small = ("data=digits", "seed=1", "rounds=2", "workers=1", "lr=0.1", "aggregator=median")
-    command("tournament", "--reduced", *small, f"attack={attacks}", "--out", tmp_path)
-    (row,) = pd.read_csv(tmp_path / "tournament.csv").to_dict("records")
+    small = ("data=digits", "seed=1", "rounds=2", "workers=1", "lr=0.1", "clients=11")
+    grid = (f"attack={attacks}", "aggregator=[median, bulyan]")
+    printed = command("tournament", "--reduced", *small, *grid, "--out", tmp_path)
+    row, unranked = pd.read_csv(tmp_path / "tournament.csv").to_dict("records")
+    assert unranked["unranked"] == "impossible" and pd.isna(unranked["worst case"])
+    assert "impossible" in printed and "Loss" not in printed
     assert pd.isna(row["loss"]) and pd.isna(row["no attack"]) == (attacks == "sf")
