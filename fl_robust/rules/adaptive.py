@@ -41,11 +41,13 @@ class AdaptiveLS(Rule):
             return rows.combine(equal_weights(rows.n))
         geometry, kept = rows.geometry(), rows.n - context.f
         centre, untrusted, products = _centred(rows, kept)
-        weights = self._weights(products, untrusted) * geometry.good()
+        weights = self._weights(products, untrusted)
+        if geometry.bad is not None:
+            weights *= geometry.good()
         weights /= weights.sum()
         squares = geometry.screen(products.diagonal())
         # At least one honest row is as far away as `safe`, so attackers cannot raise the radius.
-        safe = math.sqrt(np.partition(squares, kept - 1)[kept - 1])
+        safe = math.sqrt(squares[least(squares, kept)[-1]])
         radius = min(safe, self.reach * float((weights * np.fmin(np.sqrt(squares), safe)).sum()))
         weights *= clip_factors(squares, radius)
         return rows.combine(weights + max(1 - weights.sum(), 0) * centre)
@@ -57,8 +59,9 @@ class AdaptiveLS(Rule):
         compare.cosines(products, cosines)
         compare.likeness(cosines, square(cosines), likeness, clashes)
         compare.count_once(likeness, f, weights, np.empty(n))
-        lightest = np.partition(weights, n - f - 1)[: n - f]
-        weights = np.minimum(weights, _HEAVIEST * lightest.sum() / (n - f))
+        lightest = weights.copy()
+        lightest.partition(n - f - 1)
+        weights = np.minimum(weights, _HEAVIEST * lightest[: n - f].sum() / (n - f))
         tension = float((cosines[untrusted].min(1) ** _TENSION).sum()) / f
         weights[untrusted] *= max(1 - tension, self.alpha_b)
         return weights * _CONTRADICTED**clashes
@@ -77,5 +80,6 @@ def _centred(rows: Rows, kept: int) -> tuple[Floats, Indices, Floats]:
     squares = geometry.screen(products.diagonal()[:-1])
     order = least(squares, rows.n)
     step = _TOWARDS_ZERO * math.sqrt(squares[order[kept - 1]])
-    shrink = float(clip_factors(np.maximum(products[-1, -1], 0), step))
+    length = math.sqrt(max(products[-1, -1], 0))
+    shrink = step / length if step < length else 1.0
     return core * (1 - shrink), order[kept:], geometry.around(core, shrink)[:-1, :-1]
