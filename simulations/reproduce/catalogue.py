@@ -23,15 +23,19 @@ class Preset:
         return Path(presets.__file__).with_name(f"{self.name}.toml")
 
     def sweep(self, overrides: Iterable[str] = (), *, reduced: bool = False) -> Sweep:
-        """Load the sweep. Overrides may change its lists, but add none: a figure would mix them."""
+        """Load the sweep, with the overrides."""
         sweep = load_sweep(self.file, [*(self.reduced if reduced else ()), *overrides])
+        self._check_lists(sweep)
+        return sweep
+
+    def _check_lists(self, sweep: Sweep) -> None:
+        """Overrides may change the file's lists, but add none: a figure would mix them."""
         for key in set(sweep.keys) - set(load_sweep(self.file).keys):
             if len({repr(cell.values[key]) for cell in sweep.cells}) > 1:
                 raise InputError(
                     f"{self.name} has no place for several values of {key}. Give one, "
                     f"or use: fl-robust sweep {self.file}"
                 )
-        return sweep
 
     def size(self, *, reduced: bool = False) -> tuple[int, int]:
         """Return the number of runs, and their rounds."""
@@ -41,13 +45,13 @@ class Preset:
 
 @dataclass(frozen=True)
 class Tournament(Preset):
-    """A ranking of defences. Its report has a place for any key that is swept."""
+    """A ranking of defences."""
 
     runs: int | None = None
     """Given where the grid is too large to build for a listing."""
 
-    def sweep(self, overrides: Iterable[str] = (), *, reduced: bool = False) -> Sweep:
-        return load_sweep(self.file, [*(self.reduced if reduced else ()), *overrides])
+    def _check_lists(self, sweep: Sweep) -> None:
+        """Its report has a place for any key that is swept."""
 
     def size(self, *, reduced: bool = False) -> tuple[int, int]:
         if reduced or self.runs is None:

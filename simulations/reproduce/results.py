@@ -51,13 +51,18 @@ def publish(name: str, recipe: Recipe, out: Path) -> str:
     if not results:
         raise InputError(f"No run in {out} has ended, so there is nothing to draw.")
     table = recipe.tabulate(results)
-    cells = table.astype(object).where(table.notna(), None).itertuples(index=False)
-    write_text(out / f"{name}.csv", csv_text([table.columns, *cells]))
+    write_table(out / f"{name}.csv", table)
     figure = recipe.draw(table)
     figure.suptitle(f"{name}: {_scale(results)}", fontsize="medium", parse_math=False)
     with replacing(out / f"{name}.png") as temporary:
         figure.savefig(temporary)
     return recipe.gist(table).to_string(float_format="{:.3g}".format, na_rep="")
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Write a CSV file, with an empty cell for each missing value."""
+    cells = table.astype(object).where(table.notna(), None).itertuples(index=False)
+    write_text(path, csv_text([table.columns, *cells]))
 
 
 def _scale(results: list[Result]) -> str:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from simulations.files import csv_text, write_text
 from simulations.report import write_sweep_report
 from simulations.report.ranking import NO_ATTACK, Entry, Setting, Study
+from simulations.reproduce.results import write_table
 
 _CLEAN = "mean"
 
@@ -14,8 +14,7 @@ _CLEAN = "mean"
 def publish(name: str, out: Path) -> str:
     """Write the report and `name.csv` from the sweep in `out`, and return the ranking."""
     table = ranking(write_sweep_report(out))
-    cells = table.astype(object).where(table.notna(), None).itertuples(index=False)
-    write_text(out / f"{name}.csv", csv_text([table.columns, *cells]))
+    write_table(out / f"{name}.csv", table)
     shown = table.set_index("defence").dropna(axis=1, how="all").rename_axis(index=None)
     shown = shown.fillna({"unranked": ""})
     legend = "Averages over the settings, each at its best step size."
