@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl_robust.aggregator import Aggregator, check_ids, checked_f, make_aggregator
@@ -33,6 +34,11 @@ class View:
     def generator(self) -> np.random.Generator:
         """Return the random stream of this seed, round and set of clients."""
         return stream(self.seed, "attack", self.round, *(() if self.ids is None else self.ids))
+
+    def normal(self, generator: np.random.Generator) -> Tensor:
+        """Return a row of standard normal draws for each attacker, of the honest rows' kind."""
+        draws = generator.standard_normal((self.count, self.honest.d), dtype="float32")
+        return torch.from_numpy(draws).to(self.honest.x)
 
     def mean(self) -> Tensor:
         """Return the mean of the honest rows."""

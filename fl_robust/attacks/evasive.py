@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fl_robust.attacks.base import ATTACKS, Attack, View
@@ -83,15 +82,13 @@ class Noisy(_Cover):
         return (self._noise(view) * size).mul_(self.scale).add_(self.hidden_rows(view))
 
     def _noise(self, view: View) -> Tensor:
-        shape, x = (view.count, view.honest.d), view.honest.x
         if self.fresh:
-            return torch.from_numpy(view.generator().standard_normal(shape, dtype="float32")).to(x)
+            return view.normal(view.generator())
         owners = () if self.omniscient or view.ids is None else tuple(view.ids)
         key = (view.seed, *owners)
-        if key not in self._kept or self._kept[key].shape != shape:
-            draws = stream(view.seed, "noisy", *owners).standard_normal(shape, dtype="float32")
-            self._kept[key] = torch.from_numpy(draws).to(x)
-        return self._kept[key].to(x)
+        if key not in self._kept or self._kept[key].shape != (view.count, view.honest.d):
+            self._kept[key] = view.normal(stream(view.seed, "noisy", *owners))
+        return self._kept[key].to(view.honest.x)
 
 
 @dataclass

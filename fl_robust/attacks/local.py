@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from fl_robust.attacks.base import ATTACKS, Attack, View
@@ -54,8 +53,7 @@ class Gaussian(Attack):
         self.require(0 <= self.sigma < math.inf, "sigma", "0 or more")
 
     def forge(self, view: View) -> Tensor:
-        noise = view.generator().standard_normal((view.count, view.honest.d), dtype="float32")
-        return torch.from_numpy(noise).to(view.honest.x).mul_(self.sigma).add_(self.mean)
+        return view.normal(view.generator()).mul_(self.sigma).add_(self.mean)
 
 
 @named(ATTACKS, "nonfinite")
