@@ -86,9 +86,10 @@ class Run:
         if self.experiment.engine != "flower":
             with self.engine() as (engine, rows):
                 return train(engine, rows)
-        from simulations.engines.flower import HostedGrid, run_on_flower
+        from simulations.engines.flower import HostedGrid, flower_simulation
 
-        return train(HostedGrid(grid, self.experiment)) if grid else run_on_flower(self.plan, train)
+        with contextlib.nullcontext(grid) if grid else flower_simulation(self.plan) as flower:
+            return train(HostedGrid(flower, self.experiment))
 
     @contextlib.contextmanager
     def engine(self) -> Iterator[tuple[ExchangeGrid, Tensor]]:

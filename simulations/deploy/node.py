@@ -81,14 +81,14 @@ def _supernode(folder: SiteFolder, say: Callable[[str], None]) -> Iterator[tuple
 def _work(endpoint: Endpoint, log: _Log, answer: Callable[[Message], Message]) -> None:
     """Answer messages until the SuperNode ends or fails."""
     with contextlib.closing(runtime.Worker(endpoint)) as worker:
-        while log.news.wait() and not log.ended.is_set():
-            log.news.clear()
-            try:
-                worker.answer(answer)
-            except ConnectionError:
-                return
-            if log.ended.is_set():
-                return
+        while not log.ended.is_set():
+            # Without a time limit, Python misses a Ctrl-C that the system hands to another thread.
+            if log.news.wait(1) and not log.ended.is_set():
+                log.news.clear()
+                try:
+                    worker.answer(answer)
+                except ConnectionError:
+                    return
 
 
 def _refusal(folder: SiteFolder, words: str) -> Exception:

@@ -7,13 +7,13 @@ each hosts several, and their messages travel as one.
 import contextlib
 import json
 import logging
-import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
@@ -23,14 +23,13 @@ from flwr.serverapp import Grid, ServerApp
 from clients import make_client_app
 from simulations.config import Experiment
 from simulations.engines.local import LocalGrid
-from simulations.engines.private import keep_ray_private
-from simulations.engines.ray_cluster import no_processes_left
+from simulations.engines.ray_cluster import no_processes_left, ray_session
+from simulations.engines.signals import signals_held
 from simulations.plan import Plan
 from strategies.exchange import ExchangeGrid, GuardedGrid, guard
 
-T = TypeVar("T")
-
 _ORDERS, _ERRORS = "orders", "errors"
+_ACTOR = "ray::ClientAppActor"
 
 
 class HostedGrid(ExchangeGrid):
@@ -127,36 +126,46 @@ def make_host_app() -> ClientApp:
     return app
 
 
-def run_on_flower(plan: Plan, train: Callable[[ExchangeGrid], T]) -> T:
-    """Start Flower's simulation runtime in this process, and call `train` as its ServerApp."""
+@contextlib.contextmanager
+def flower_simulation(plan: Plan) -> Iterator[Grid]:
+    """Start Flower's simulation runtime in this process, and lend out its ServerApp's Grid.
+
+    The runtime gets a thread of its own, and the caller keeps the main one. Flower waits without
+    a time limit, and Python misses a Ctrl-C there if the system hands it to another thread.
+    """
     from flwr.simulation import run_simulation
 
-    results: list[T] = []
-    server, stop = ServerApp(), threading.Event()
+    server, grids = ServerApp(), list[Grid]()
+    done, ended = threading.Event(), threading.Event()
 
     @server.main()
-    def main(grid: Grid, context: Context) -> None:
-        results.append(train(HostedGrid(GuardedGrid(grid, stop), plan.experiment)))
+    def lend(grid: Grid, context: Context) -> None:
+        grids.append(grid)
+        done.wait()
 
     workers = min(plan.experiment.workers or torch.get_num_threads(), plan.roster.clients)
     share = 0.99 / workers if plan.device.type == "cuda" else 0.0
-    backend: Any = {
-        "client_resources": {"num_cpus": 1, "num_gpus": share},
-        "init_args": {
-            "address": "local",
-            "num_cpus": workers,
-            "log_to_driver": False,
-            "logging_level": logging.ERROR,
-        },
-    }
-    keep_ray_private()
+    backend: Any = {"client_resources": {"num_cpus": 1, "num_gpus": share}}
     logger = logging.getLogger("flwr")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with no_processes_left(), tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
-            run_simulation(server, make_host_app(), workers, backend_config=backend)
-    finally:
-        stop.set()
-        logger.setLevel(level)
-    return results[0]
+    with contextlib.ExitStack() as last, contextlib.ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        stack.enter_context(ray_session(cpus=workers))
+        thread = stack.enter_context(ThreadPoolExecutor(1))
+        # The runtime waits for its actors' calls, so they end first.
+        stack.enter_context(no_processes_left(titled=_ACTOR))
+        stack.callback(done.set)
+        # A runtime that outlived Ray would start it again, to end its actors.
+        stack.callback(last.enter_context, signals_held())
+        runtime = thread.submit(
+            run_simulation, server, make_host_app(), workers, backend_config=backend
+        )
+        runtime.add_done_callback(lambda _: ended.set())
+        while not grids:
+            if ended.wait(0.01):
+                runtime.result()
+        try:
+            yield GuardedGrid(grids[0], ended)
+        except InterruptedError:
+            runtime.result()
+            raise

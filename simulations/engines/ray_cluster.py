@@ -10,11 +10,15 @@ import psutil
 
 from fl_robust.errors import InputError
 from simulations.engines.private import keep_ray_private
+from simulations.engines.signals import signals_held
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None) -> Iterator[None]:
-    """Join the cluster at `address`, or start a private one. A running Ray is used as it is."""
+def ray_session(address: str | None = None, *, cpus: int | None = None) -> Iterator[None]:
+    """Join the cluster at `address`, or start a private one. A running Ray is used as it is.
+
+    Ray can crash the process if its start is interrupted, and it replaces the SIGTERM handler.
+    """
     import ray
 
     if ray.is_initialized():
@@ -28,17 +32,18 @@ def ray_session(address: str | None = None) -> Iterator[None]:
         try:
             # Ray puts the working folder first on its workers' import path, where a user's own
             # clients.py would hide our package.
-            with contextlib.chdir(empty):
-                _start(address)
+            with contextlib.chdir(empty), signals_held():
+                _start(address, cpus)
             yield
         finally:
-            ray.shutdown()
+            with signals_held():
+                ray.shutdown()
 
 
-def _start(address: str | None) -> None:
+def _start(address: str | None, cpus: int | None) -> None:
     import ray
 
-    options: dict[str, Any] = {"include_dashboard": False} if address is None else {}
+    options: dict[str, Any] = {} if address else {"include_dashboard": False, "num_cpus": cpus}
     try:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
     except ConnectionError as error:
@@ -62,13 +67,25 @@ def _check_listening(address: str) -> None:
 
 
 @contextlib.contextmanager
-def no_processes_left() -> Iterator[None]:
-    """End the processes that the block started, and those that they started in turn."""
-    before = set(psutil.Process().children(recursive=True))
+def no_processes_left(titled: str = "") -> Iterator[None]:
+    """End the processes that the block started, and those that they started in turn.
+
+    With `titled`, end only those whose command line begins so.
+    """
+    before = _descendants(titled)
     try:
         yield
     finally:
-        end_processes(set(psutil.Process().children(recursive=True)) - before)
+        end_processes(_descendants(titled) - before)
+
+
+def _descendants(titled: str) -> set[psutil.Process]:
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if not titled or " ".join(process.cmdline()).startswith(titled):
+                found.add(process)
+    return found
 
 
 def end_processes(processes: set[psutil.Process]) -> None:

@@ -1,6 +1,7 @@
 """Small runs, from Python and from the command line."""
 
 import csv
+import os
 import subprocess
 import sys
 import time
@@ -63,6 +64,12 @@ def wait_for(condition, process, seconds=180):
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def signal_another_thread(process, number):
+    """The system may hand a signal to any thread. Linux prefers the one whose id it is sent to."""
+    threads = sorted(thread.id for thread in psutil.Process(process.pid).threads())
+    os.kill(next(id_ for id_ in threads if id_ != process.pid), number)
 
 
 def alive(processes):

@@ -25,7 +25,7 @@ from simulations.runner import run_experiment
 from tests.simulations.deploy.hospitals import KEYS, NAMES, model_in, write_tables
 from tests.simulations.deploy.programs import commands, needs_haproxy, until, words
 from tests.simulations.deploy.scripted import ScriptedNode
-from tests.simulations.runs import alive, table
+from tests.simulations.runs import alive, signal_another_thread, table
 
 pytestmark = [pytest.mark.slow, needs_haproxy]
 
@@ -221,3 +221,11 @@ def test_the_run_resumes_after_the_server_is_killed(federation, tmp_path):
     assert "round 0/6" not in second.output
     assert [row["round"] for row in table(out / "metrics.csv")] == ["0", "2", "4", "6"]
     np.testing.assert_allclose(model_in(out), model_in(tmp_path / "clean"), atol=1e-6)
+
+
+def test_ctrl_c_in_any_thread_stops_an_idle_node(federation):
+    node = federation.nodes["north"]
+    node.wait_for("Connected")
+    children = node.descendants()
+    signal_another_thread(node.process, signal.SIGINT)
+    assert node.process.wait(60) == 130 and not alive(children)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,7 +12,16 @@ import psutil
 import pytest
 
 from simulations.deploy.processes import free_port
-from tests.simulations.runs import COMMAND, alive, command, results, run, wait_for, words
+from tests.simulations.runs import (
+    COMMAND,
+    alive,
+    command,
+    results,
+    run,
+    signal_another_thread,
+    wait_for,
+    words,
+)
 from tests.superlink import flwr_run
 
 pytestmark = pytest.mark.slow
@@ -62,6 +72,40 @@ def test_a_run_keeps_to_itself_and_ctrl_c_leaves_no_process(tmp_path, engine):
     run(tmp_path / "out", rounds=rounds)
     run(tmp_path / "expected", rounds=rounds)
     assert results(tmp_path / "out") == results(tmp_path / "expected")
+
+
+SLOW_CLIENT = """
+import os, pathlib, time
+from torch import nn
+
+class Slow(nn.Sequential):
+    def forward(self, x):
+        if "RAY_JOB_ID" in os.environ:
+            pathlib.Path(__file__).with_name("busy").touch()
+            time.sleep(600)
+        return super().forward(x)
+
+def build():
+    return Slow(nn.Flatten(), nn.Linear(64, 10))
+"""
+
+
+@pytest.mark.parametrize(("engine", "number"), [("ray", signal.SIGTERM), ("flower", signal.SIGINT)])
+def test_a_signal_to_any_thread_stops_a_run_whose_clients_are_busy(tmp_path, engine, number):
+    (tmp_path / "net.py").write_text(SLOW_CLIENT)
+    arguments = words(engine=engine, model="net.py:build", workers=1)
+    process = subprocess.Popen(
+        [COMMAND, "run", *arguments], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+    )
+    try:
+        wait_for((tmp_path / "busy").exists, process)
+        started = psutil.Process(process.pid).children(recursive=True)
+        signal_another_thread(process, number)
+        errors = process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert process.returncode == 130 and not alive(started), errors
+    assert re.fullmatch(r"(round 0/.*\n)?Stopped\..*\n", errors), errors
 
 
 def test_flwr_run_from_the_repository_gives_the_local_model(tmp_path):
