@@ -12,9 +12,10 @@ from fl_robust.rows import Aggregate, Rows, equal_weights, least
 from fl_robust.rules.selection import krum_scores
 from fl_robust.stages import RULES, Context, Rule, named
 
-_TOWARDS_ZERO = 0.7  # how far the centre may move, in radii of the n-f rows nearest to it
-_HEAVIEST = 6.0  # a row's greatest weight, in means of the n-f least
-_CONTRADICTED = 0.25  # the factor on the weight of a row whose opposite is there too
+_TOWARDS_ZERO = 2.0  # how far the centre may move, in radii of the n-f rows nearest to it
+_NEAR = 0.17  # rows within this share of that radius from the centre are alike
+_HEAVIEST = 20.0  # a row's greatest weight, in means of the n-f least
+_CONTRADICTED = 0.125  # the factor on the weight of a row whose opposite is there too
 _TENSION = 8  # the power of a cosine, under which only near opposites matter
 
 
@@ -24,11 +25,11 @@ class AdaptiveLS(Rule):
     """A clipped mean in which alike rows count once, and rows that cancel each other count less.
 
     The f rows furthest from the majority lose weight only as far as they oppose other rows, down
-    to the factor `alpha_b`. Rows are clipped to `reach` times their mean distance from the centre.
+    to the factor `alpha_b`. Rows are clipped to `reach` times their usual distance from the centre.
     """
 
     alpha_b: float = 0.5
-    reach: float = 1.2
+    reach: float = 0.9
 
     uses_geometry = samples_columns = True
 
@@ -41,24 +42,31 @@ class AdaptiveLS(Rule):
             return rows.combine(equal_weights(rows.n))
         geometry, kept = rows.geometry(), rows.n - context.f
         centre, untrusted, products = _centred(rows, kept)
-        weights = self._weights(products, untrusted)
-        if geometry.bad is not None:
-            weights *= geometry.good()
-        weights /= weights.sum()
         squares = geometry.screen(products.diagonal())
         # At least one honest row is as far away as `safe`, so attackers cannot raise the radius.
         safe = math.sqrt(squares[least(squares, kept)[-1]])
-        radius = min(safe, self.reach * float((weights * np.fmin(np.sqrt(squares), safe)).sum()))
-        weights *= clip_factors(squares, radius)
+        weights = self._weights(products, untrusted, _NEAR * safe if safe < math.inf else 0.0)
+        if geometry.bad is not None:
+            weights *= geometry.good()
+        weights /= weights.sum()
+        weights *= clip_factors(squares, self._radius(weights, squares, safe))
         return rows.combine(weights + max(1 - weights.sum(), 0) * centre)
 
-    def _weights(self, products: Floats, untrusted: Indices) -> Floats:
+    def _radius(self, weights: Floats, squares: Floats, safe: float) -> float:
+        """Average the distances by their pull, so that rows at the centre cannot shrink it."""
+        if not 0 < safe < math.inf:
+            return safe
+        lengths = np.minimum(np.sqrt(squares), safe) / safe
+        pulls = weights * lengths
+        return safe * min(1.0, self.reach * float((pulls * lengths).sum() / (pulls.sum() or 1)))
+
+    def _weights(self, products: Floats, untrusted: Indices, near: float) -> Floats:
         n, f, compare = len(products), len(untrusted), kernels("likeness")
         cosines, likeness = np.empty((n, n)), np.empty((n, n))
-        weights, clashes = np.empty(n), np.empty(n)
-        compare.cosines(products, cosines)
-        compare.likeness(cosines, square(cosines), likeness, clashes)
-        compare.count_once(likeness, f, weights, np.empty(n))
+        weights, shortness, sizes, clashes = np.empty((4, n))
+        compare.cosines(products, near, cosines, shortness)
+        compare.likeness(cosines, square(cosines), shortness, likeness, sizes, clashes)
+        compare.count_once(likeness, sizes, f, weights, np.empty(n))
         lightest = weights.copy()
         lightest.partition(n - f - 1)
         weights = np.minimum(weights, _HEAVIEST * lightest[: n - f].sum() / (n - f))

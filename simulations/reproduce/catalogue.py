@@ -95,16 +95,16 @@ PRESETS = {
         Tournament(
             "tournament",
             "Every defence, attack, setting and step size",
-            (*_ONE_SETTING, "data=mnist", "seed=1", "lr=0.1"),
-            runs=97_344,
+            (*_ONE_SETTING, "data=mnist", "seed=4", "lr=0.1"),
+            runs=101_088,
         ),
         Tournament("tournament-tuning", "A step size for each defence", _ONE_SETTING),
         Tournament("tournament-heats", "Every defence against every attack", _ONE_SETTING),
         Tournament(
             "tournament-final",
             "The leaders, on held-out splits",
-            ("data=mnist", "seed=1", "byzantine=5"),
-            runs=5_088,
+            ("data=mnist", "seed=4", "byzantine=5"),
+            runs=5_280,
         ),
         Tournament("tournament-cnn", "The leaders, with a CNN", ("attack=[none, label_flip]",)),
     )

@@ -126,35 +126,35 @@ def caf(x, f):
     return result
 
 
-def cosine(a, b):
-    return a @ b / (norm(a) * norm(b)) if norm(a) and norm(b) else 0.0
-
-
-def adaptive_ls(x, f, alpha_b=0.5, reach=1.2):
+def adaptive_ls(x, f, alpha_b=0.5, reach=0.9):
     n = len(x)
     if not f:
         return x.mean(0)
     core = x[nearest(x, x[scores(x, n - f - 1).argmin()], n - f)].mean(0)
     order = nearest(x, core, n)
-    centre = core - clip(core, 0.7 * norm(x[order[n - f - 1]] - core))
+    centre = core - clip(core, 2 * norm(x[order[n - f - 1]] - core))
     y = x - centre
-    c = np.array([[cosine(y[i], y[j]) * (i != j) for j in range(n)] for i in range(n)])
-    like, clash = np.eye(n), np.zeros(n)
+    safe = sorted(norm(y, axis=1))[n - f - 1]
+    soft = np.hypot(norm(y, axis=1), 0.17 * safe)
+    soft[soft == 0] = 1
+    c, short = y @ y.T / np.outer(soft, soft) * (1 - np.eye(n)), 0.17 * safe / soft
+    like, size, clash = np.eye(n), np.ones(n), np.zeros(n)
     for i, j in itertools.permutations(range(n), 2):
         a, b = np.delete(c[[i, j]], [i, j], axis=1)
         profile = a @ b / math.sqrt((a @ a + 1e-9) * (b @ b + 1e-9))
-        like[i, j] = max(max(c[i, j], 0) ** 2, profile ** (10 if profile > 0 else 100))
-        clash[i] += min(profile, 0) ** 100
-    w, size = np.ones(n), like.sum(1)
+        close = max(max(c[i, j] + short[i] * short[j], 0) ** 2, min(profile, 0) ** 150)
+        like[i, j] = max(close, max(profile, 0) ** 10)
+        size[i] += max(close, max(profile, 0) ** 4)
+        clash[i] += min(profile, 0) ** 150
+    w = np.ones(n)
     for _ in range(11):
         w = w / (like @ w)
-    w = np.maximum(w, 1 - 2 * f * np.minimum(1, 2 * (1 - size / n)) / size)
-    w = np.minimum(w, 6 * np.mean(sorted(w)[: n - f]))
+    w = np.max([w, 1 - 2 * f / size, np.clip((size - f) / (n - 2 * f), 0, 1) ** 3], axis=0)
+    w = np.minimum(w, 20 * np.mean(sorted(w)[: n - f]))
     w[order[n - f :]] *= max(alpha_b, 1 - np.mean([c[i].min() ** 8 for i in order[n - f :]]))
-    w *= 0.25 ** np.minimum(clash, 1)
-    lengths = norm(y, axis=1)
-    safe = sorted(lengths)[n - f - 1]
-    radius = min(safe, reach * np.average(np.minimum(lengths, safe), weights=w))
+    w *= 0.125 ** np.minimum(clash, 1)
+    lengths = np.minimum(norm(y, axis=1), safe)
+    radius = min(safe, reach * np.average(lengths, weights=w * lengths)) if safe else 0
     return centre + np.average([clip(row, radius) for row in y], axis=0, weights=w)
 
 

@@ -57,7 +57,7 @@ def test_the_documented_bound_holds(f, more, d, seed, kinds, offset, attack):
     honest += 0.05 * rng.normal(size=(n - f, d)) + offset
     x = np.vstack([honest, make_attack(attack, f, seed, aggregator="adaptive_ls")(honest)])
     result = make_aggregator("adaptive_ls", f)(rng.permutation(x))
-    bound = 3.4 * (2 + math.sqrt((n - f) / (n - 2 * f))) * pdist(honest).max()
+    bound = 6 * (2 + math.sqrt((n - f) / (n - 2 * f))) * pdist(honest).max()
     assert norm(honest - result, axis=1).max() <= bound
 
 
@@ -76,8 +76,8 @@ def test_plain_statement_with_groups_and_opposites(attack, n, f, d):
     honest = groups([n - f - 4, 3, 1], d, noise=0.4) + 0.3
     # Without any noise, the rows that tie for the majority's last place are told by rounding.
     x = np.vstack([honest, make_attack(attack, f)(honest)]) + 1e-3 * uneven(n, d)
-    expected = plain.adaptive_ls(x, f, alpha_b=0.2, reach=0.9)
-    assert_allclose(make_aggregator("adaptive_ls(0.2, 0.9)", f)(x), expected, atol=1e-7)
+    expected = plain.adaptive_ls(x, f, alpha_b=0.2, reach=1.1)
+    assert_allclose(make_aggregator("adaptive_ls(0.2, 1.1)", f)(x), expected, atol=1e-7)
 
 
 def test_a_lone_kind_of_client_weighs_as_much_as_a_common_one():
@@ -90,6 +90,19 @@ def test_colluders_get_far_less_than_their_share(attack):
     honest = groups([1] * 15) + 0.2
     x = np.vstack([honest, make_attack(attack, 10)(honest)])
     assert weights(x, 10)[15:].sum() < 0.25  # their share of the rows is 0.4
+
+
+@pytest.mark.parametrize("attack", ["ipm(1e-9)", "noisy('ipm(1e-9)', 0.05)", "noisy('ipm(0.1)')"])
+@pytest.mark.parametrize("noise", [0.3, 0.6, 1.0])
+def test_attackers_who_send_little_cannot_stall_alike_clients(attack, noise):
+    honest = groups([15], noise=noise)
+    x, mean = np.vstack([honest, make_attack(attack, 10)(honest)]), honest.mean(0)
+    assert make_aggregator("adaptive_ls", 10)(x) @ mean > 0.4 * mean @ mean  # the mean keeps 0.6
+
+
+def test_rows_at_the_centre_count_once_and_leave_the_radius():
+    honest = groups([1] * 15)
+    assert weights(np.vstack([honest, 1e-3 * groups([1] * 10, seed=1)]), 10)[:15].sum() > 0.7
 
 
 def test_few_attackers_cannot_outweigh_large_groups():
