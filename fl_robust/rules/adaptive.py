@@ -13,7 +13,7 @@ from fl_robust.rules.selection import krum_scores
 from fl_robust.stages import RULES, Context, Rule, named
 
 _TOWARDS_ZERO = 2.0  # how far the centre may move, in radii of the n-f rows nearest to it
-_NEAR = 0.17  # rows within this share of that radius from the centre are alike
+_NEAR = 0.17  # rows this near the centre, in radii of the n-f nearest to it, are alike
 _HEAVIEST = 20.0  # a row's greatest weight, in means of the n-f least
 _CONTRADICTED = 0.125  # the factor on the weight of a row whose opposite is there too
 _TENSION = 8  # the power of a cosine, under which only near opposites matter
