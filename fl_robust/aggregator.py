@@ -1,7 +1,6 @@
 """A pipeline of pre-aggregators and one rule, with its f, its seed and its state."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -68,7 +67,7 @@ class Aggregator(Stateful):
         self._before, self._rule = before, stages[-1]
         self._uses_geometry = any(stage.uses_geometry for stage in stages)
         self._plans: dict[int, list[tuple[int, int]]] = {}
-        self.min_n = next(n for n in itertools.count(1) if self._sizes(n, self.f))
+        self.min_n = _first(lambda n: n > 0 and bool(self._sizes(n, self.f)))
 
     def __repr__(self) -> str:
         return f"make_aggregator({self.spec!r}, f={self.f})"
@@ -151,16 +150,32 @@ class Aggregator(Stateful):
             return []
         if not isinstance(stage, PreAggregator):
             return [(n, f)]
-        for passed in range(f, -1, -1) if stage.lowers_f else (f,):
-            if rest := self._sizes(stage.output_n(n), passed, start + 1):
-                return [(n, f), *rest]
-        return []
+        left = stage.output_n(n)
+        passed = self._most_f(left, f, start + 1) if stage.lowers_f else f
+        rest = [] if passed is None else self._sizes(left, passed, start + 1)
+        return [(n, f), *rest] if rest else []
+
+    def _most_f(self, n: int, limit: int, start: int = 0) -> int | None:
+        """Return the largest f up to `limit` with which the stages from `start` on take n rows."""
+        refused = _first(lambda f: f > limit or not self._sizes(n, f, start))
+        return refused - 1 if refused else None
 
     def _too_few(self, n: int) -> InputError:
-        most = next((f for f in range(min(self.f, n), -1, -1) if self._sizes(n, f)), None)
+        most = self._most_f(n, min(self.f, n))
         fixes = "Add clients" if most is None else f"Add clients, or lower f to {most}"
         if any(stage.output_n(n) < n and not stage.lowers_f for stage in self._before):
             fixes += ", or give up the guarantee with bucketing(strict=false)"
         return InputError(
             f"{self.spec} with f={self.f} needs at least {self.min_n} clients, not {n}. {fixes}."
         )
+
+
+def _first(holds: Callable[[int], bool]) -> int:
+    """Return the least whole number that passes a test which all larger ones pass too."""
+    low, high = -1, 0
+    while not holds(high):
+        low, high = high, 2 * high + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high

@@ -56,6 +56,19 @@ def test_min_n(spec, min_n):
         aggregate.check(min_n - 1)
 
 
+@pytest.mark.parametrize(
+    ("spec", "f", "min_n"),
+    [
+        ("arc+nnm+trimmed_mean", 10**9, 2 * 10**9 + 1),
+        ("bucketing(1000000000)+median", 5, 10**10 + 1),
+        ("bucketing(strict=false)+krum", 10**30, 2 * 10**30 + 1),
+    ],
+)
+def test_a_huge_count_is_answered_at_once(spec, f, min_n):
+    with pytest.raises(InputError, match=f"at least {min_n} clients, not 25"):
+        make_aggregator(spec, f).check(25)
+
+
 def test_lenient_bucketing_lowers_f_and_says_so():
     with pytest.raises(InputError, match=r"lower f to 6.*strict=false"):
         make_aggregator("bucketing+trimmed_mean", 10).check(25)
