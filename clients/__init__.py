@@ -22,6 +22,7 @@ from clients.byzantine import (
     OptimalALIEClient,
     OptimalFOEClient,
     SignFlipClient,
+    SilentClient,
     SleeperClient,
 )
 from clients.honest import HonestClient, Training
@@ -52,6 +53,7 @@ __all__ = [
     "OptimalALIEClient",
     "OptimalFOEClient",
     "SignFlipClient",
+    "SilentClient",
     "SleeperClient",
     "Training",
     "byzantine_mod",

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from flwr.app import Context, Message
+from flwr.app import Context, Error, Message
 from torch import Tensor
 
 from clients.honest import HonestClient
-from clients.request import Request, Task, recall, remember
+from clients.request import Task, recall, remember
 from fl_robust import Aggregator, InputError, make_attack
 from fl_robust.layout import Parts
 from fl_robust.spec import Call
+
+
+def silence(request: Message) -> Message:
+    """Return the nearest thing to no reply that a ClientApp can give without blocking its node."""
+    return Message(Error(0, "it withholds its update"), reply_to=request)
 
 
 class ByzantineClient:
@@ -79,12 +84,15 @@ class ByzantineClient:
 
     def collude(self, honest: Tensor, *, round: int, count: int, ids: Sequence[int]) -> Tensor:
         """Return the updates of `count` attackers who see those of the honest clients `ids`."""
+        self.attack.check_on_updates()
         return self.attack.craft(honest, round=round, count=count, ids=ids)
 
     def train(self, message: Message, context: Context) -> Message:
         """Handle a training message, alone."""
         own = self.own
-        request = Request.read(message, own.learner.device)
+        request = own.read(message)
+        if self.attack.is_silent(request.round):
+            return silence(message)
         momentum = recall(context, request.model[0])
         answer = self.answer(request, momentum)
         if own.training.momentum:
@@ -162,6 +170,12 @@ class NonFiniteClient(ByzantineClient):
     """Sends NaN or infinities."""
 
     name = "nonfinite"
+
+
+class SilentClient(ByzantineClient):
+    """Sends no update."""
+
+    name = "silent"
 
 
 class MinMaxClient(ByzantineClient):

@@ -64,9 +64,13 @@ class HonestClient:
         self.metrics = MetricRecord({"num-examples": len(x)})
         self._epoch: Epoch | None = None
 
+    def read(self, message: Message) -> Request:
+        """Return the request in a message, with this client's own buffers told apart."""
+        return Request.read(message, self.learner.device, self.learner.buffers)
+
     def train(self, message: Message, context: Context) -> Message:
         """Handle a training message."""
-        request = Request.read(message, self.learner.device)
+        request = self.read(message)
         momentum = recall(context, request.model[0])
         answer = self.answer(request, momentum)
         if self.training.momentum:
@@ -75,7 +79,7 @@ class HonestClient:
 
     def evaluate(self, message: Message, context: Context) -> Message:
         """Handle an evaluation message: the loss and accuracy on this client's rows."""
-        request = Request.read(message, self.learner.device)
+        request = self.read(message)
         outputs = self.learner.predict(request.layout, request.model, self.x)
         metrics = MetricRecord({**self.metrics, "loss": float(self.learner.loss(outputs, self.y))})
         if not self.y.is_floating_point():

@@ -32,6 +32,8 @@ class Learner:
     ) -> None:
         self.model, self.loss = model, loss
         self.device = next(model.parameters()).device
+        state = model.state_dict(keep_vars=True)
+        self.buffers = tuple(name for name, tensor in state.items() if not tensor.requires_grad)
         self._replays = static and self.device.type == "cuda"
         self._threads = threading.local()
 
@@ -62,6 +64,7 @@ class Learner:
         if weight_decay:
             for span in replica.trained_spans:
                 replica.gradient[span].add_(model[0][span], alpha=weight_decay)
+        replica.check_roles(model)
         return (replica.gradient, *replica.read_buffers())
 
     def batch_gradient(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from flwr.app import Context, Message, MessageType
 
-from clients.byzantine import ByzantineClient
-from clients.request import Request
+from clients.byzantine import ByzantineClient, silence
+from clients.request import Task, config_in
 from fl_robust import InputError, wire
 
 Handler = Callable[[Message, Context], Message]
@@ -48,14 +48,22 @@ def byzantine_mod(
         chosen = nodes(context) if callable(nodes) else place in nodes
         if not chosen or message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
             return call_next(message, context)
-        request, answers = Request.read(message), []
+        config = config_in(message)
+        if attacker.attack.is_silent(config.get(wire.ROUND, 0)):
+            return silence(message)
+        records = []
         for _ in range(attacker.draws):
             # Each draw gets its own copy, since a handler may consume its message.
             reply = call_next(copy.deepcopy(message), context)
             if reply.has_error():
                 return reply
             key, arrays = wire.only_arrays(reply.content)
-            answers.append(wire.read(arrays, request.layout))
+            records.append(copy.deepcopy(arrays))
+        sent = wire.only_arrays(message.content)[1]
+        named = config.get(wire.BUFFERS) if config.get(wire.WANTS_GRADIENT) else None
+        model = wire.adapted(sent, wire.form_of(arrays))
+        request = Task(config, *wire.read_model(model, None, named or ()))
+        answers = [wire.read(record, request.layout) for record in records]
         index = place if isinstance(place, int) else context.node_id
         forged = attacker.forge(request, answers, index)
         same = len(answers) > 1 and all(torch.equal(a[0], answers[0][0]) for a in answers)
@@ -66,7 +74,7 @@ def byzantine_mod(
                 f"{attack} needs the spread of honest updates, but this app trains the same each "
                 "time, so it would not attack. Use sf, ipm or foe."
             )
-        reply.content[key] = wire.write(request.layout, forged, like=request.arrays)
+        reply.content[key] = wire.write(request.layout, forged, like=sent)
         return reply
 
     return mod

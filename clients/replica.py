@@ -28,6 +28,7 @@ class Replica:
         self._parameters = [(slot, named[slot.name]) for slot in layout.slots if not slot.part]
         self._buffers = [slot for slot in layout.slots if slot.part]
         trained = [(slot, tensor) for slot, tensor in self._parameters if tensor.requires_grad]
+        self._mistaken = [s for s, t in self._parameters if not isinstance(t, nn.Parameter)]
         self._trained = [tensor for _, tensor in trained]
         self.gradient = torch.zeros(layout.sizes[0], dtype=layout.dtypes[0], device=self._device)
         self._gradients = [slot.view((self.gradient,)) for slot, _ in trained]
@@ -61,6 +62,18 @@ class Replica:
                 [named[slot.name] for slot in self._buffers],
                 [slot.view(model) for slot in self._buffers],
             )
+
+    def check_roles(self, model: Parts) -> None:
+        """Refuse to lose the change of a buffer that the layout takes for a parameter."""
+        named = self.module.state_dict() if self._mistaken else {}
+        for slot in self._mistaken:
+            now = named[slot.name]
+            if not torch.equal(now, slot.view(model).to(now.dtype)):
+                self._loaded = None
+                raise InputError(
+                    f"Training changes the buffer {slot.name!r}, which the server takes for a "
+                    "parameter. Name all the model's buffers in the strategy's buffers=."
+                )
 
     def read_buffers(self) -> Parts:
         if not self._buffers:

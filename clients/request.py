@@ -1,5 +1,6 @@
 """A server's request as a client reads it, and the momentum that a client keeps between them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,13 +47,18 @@ class Request(Task):
     arrays: ArrayRecord
 
     @classmethod
-    def read(cls, message: Message, device: torch.device | None = None) -> "Request":
+    def read(
+        cls, message: Message, device: torch.device | None = None, buffers: Collection[str] = ()
+    ) -> "Request":
+        """`buffers` are the client's own. A server that takes gradients names them itself."""
         key, arrays = wire.only_arrays(message.content)
-        config: Any = next((r for r in message.content.values() if type(r) is ConfigRecord), {})
+        config = config_in(message)
         if isinstance(arrays, wire.TensorRecord):
             layout = arrays.layout
-        else:
+        elif config.get(wire.WANTS_GRADIENT):
             layout = wire.layout_of(arrays, config.get(wire.BUFFERS))
+        else:
+            layout = wire.layout_of(arrays, [name for name in buffers if name in arrays])
         model = wire.read(arrays, layout)
         if device is not None and model[0].device != device:
             model = tuple(part.to(device) for part in model)
@@ -68,6 +74,11 @@ class Request(Task):
         if metrics is not None and not isinstance(self.arrays, wire.TensorRecord):
             content[wire.METRICS] = metrics
         return Message(content, reply_to=to or self.message)
+
+
+def config_in(message: Message) -> Any:
+    """Return a request's settings, whatever the key of their record."""
+    return next((r for r in message.content.values() if type(r) is ConfigRecord), {})
 
 
 def recall(context: Context, like: Tensor) -> Tensor:

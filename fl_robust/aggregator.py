@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-import fl_robust.rules  # noqa: F401  (registers the built-in stages)
 from fl_robust.arrays import as_tensor, like_input
 from fl_robust.errors import InputError, unknown
 from fl_robust.primitives import matrix_for
 from fl_robust.rows import Aggregate, Rows
+from fl_robust.rules.thin import ThinRound  # its package registers the built-in stages
 from fl_robust.spec import parse_spec
 from fl_robust.stages import PRE_AGGREGATORS, RULES, Context, PreAggregator, Rule, Stage, Stateful
 
 
-def make_aggregator(spec: str, f: int, seed: int = 0) -> "Aggregator":
+def make_aggregator(spec: str, f: int, seed: int | None = None) -> "Aggregator":
     """Build the pipeline that `spec` names, to withstand `f` Byzantine rows.
 
     >>> aggregate = make_aggregator("nnm+trimmed_mean", f=1)
@@ -51,9 +51,10 @@ class Aggregator(Stateful):
     """Pre-aggregators, then a rule: `Aggregator(NNM(), TrimmedMean(), f=5)`.
 
     With at most f bad rows, a robust pipeline's result is finite. With more, it may not be.
+    Without a `seed` it draws as with 0, except in a strategy, which gives it a secret one.
     """
 
-    def __init__(self, *stages: Stage, f: int, seed: int = 0) -> None:
+    def __init__(self, *stages: Stage, f: int, seed: int | None = None) -> None:
         self.spec = "+".join(map(str, stages))
         before = [stage for stage in stages[:-1] if isinstance(stage, PreAggregator)]
         if not stages or len(before) < len(stages) - 1 or not isinstance(stages[-1], Rule):
@@ -68,6 +69,7 @@ class Aggregator(Stateful):
         self._uses_geometry = any(stage.uses_geometry for stage in stages)
         self._plans: dict[int, list[tuple[int, int]]] = {}
         self.min_n = _first(lambda n: n > 0 and bool(self._sizes(n, self.f)))
+        self.quorum = min(self.f + 1, self.min_n)  # the fewest replies with which a server steps
 
     def __repr__(self) -> str:
         return f"make_aggregator({self.spec!r}, f={self.f})"
@@ -110,6 +112,12 @@ class Aggregator(Stateful):
         result = self._run(Rows(matrix_for(x)), round, ids, weights)[0]
         return Aggregate(like_input(result.value, x), result.weights)
 
+    def for_replies(self, n: int) -> "Aggregator | None":
+        """Return what a server runs on `n` replies: this pipeline, its stand-in, or nothing."""
+        if n < self.quorum:
+            return None
+        return self if n >= self.min_n else Aggregator(ThinRound(), f=self.f)
+
     def check(self, n: int) -> None:
         """Raise `InputError` unless the pipeline can aggregate `n` rows."""
         self._plan(n)
@@ -126,7 +134,7 @@ class Aggregator(Stateful):
         plan = self._plan(rows.n)
         check_ids(ids, rows.n)
         rows.expect_geometry = self._uses_geometry
-        context = Context(self.f, self.seed, round, dict(self._state), weights, ids)
+        context = Context(self.f, self.seed or 0, round, dict(self._state), weights, ids)
         for stage in self._before:
             rows = stage.apply(rows, context)
             context.stage += 1

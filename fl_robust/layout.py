@@ -14,7 +14,7 @@ Parts = tuple[Tensor, ...]
 """A model as flat vectors: all its parameters first, then its buffers, one vector a dtype."""
 
 _VARIANCES = ("running_var", "moving_variance")
-_STATISTICS = ("running_mean", "moving_mean", *_VARIANCES)
+_STATISTICS = ("running_mean", "moving_mean", "num_batches_tracked", *_VARIANCES)
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Slot:
     @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether it has one of BatchNorm's names."""
+        return self.name.endswith(_STATISTICS)
 
     def view(self, parts: Parts) -> Tensor:
         return parts[self.part][self.start : self.start + self.size].view(self.shape)
@@ -73,6 +78,7 @@ class Layout:
         self.slots = tuple(slots)
         self.dtypes = tuple(dtypes)
         self.sizes = tuple(sizes)
+        self.parameters = tuple(slot for slot in slots if not slot.part)
         self.buffers = tuple(slot.name for slot in slots if slot.part)
         self.variances = tuple(slot for slot in slots if slot.name.endswith(_VARIANCES))
 

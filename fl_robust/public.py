@@ -4,7 +4,7 @@ from fl_robust.aggregator import Aggregator, make_aggregator
 from fl_robust.attacks.base import ATTACKS, Attack, View, make_attack
 from fl_robust.attacks.bounded import MinMax, MinSum
 from fl_robust.attacks.evasive import Blended, Disguised, Mirror, Noisy, Sleeper
-from fl_robust.attacks.local import BitFlip, Gaussian, LabelFlip, NonFinite
+from fl_robust.attacks.local import BitFlip, Gaussian, LabelFlip, NonFinite, Silent
 from fl_robust.attacks.mimic import Mimic
 from fl_robust.attacks.optimal import OptimalALIE, OptimalFOE
 from fl_robust.attacks.statistical import ALIE, FOE, IPM, Fang, MedianCopy, SignFlip
@@ -73,6 +73,7 @@ __all__ = [
     "Rows",
     "Rule",
     "SignFlip",
+    "Silent",
     "Sleeper",
     "TrimmedMean",
     "View",

@@ -1,6 +1,7 @@
 """What both sides of Flower need: record keys, and models to and from `ArrayRecord`s."""
 
 import io
+import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
@@ -12,7 +13,7 @@ from flwr.app import Array, ArrayRecord, RecordDict
 from torch import Tensor
 
 from fl_robust.errors import InputError
-from fl_robust.layout import Layout, Parts, Slot
+from fl_robust.layout import Layout, Parts, Slot, finite_rows
 
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 """Keys of a message's records."""
@@ -26,7 +27,12 @@ MEMORY = "fl-robust.momentum"
 EXPORT_MEMORY, RESTORE_MEMORY = "query.export_memory", "query.restore_memory"
 """Message types by which a checkpoint takes a client's momentum, and gives it back."""
 
+Form = tuple[tuple[str, tuple[int, ...], str], ...]
+"""The name, shape and dtype of each of a record's arrays."""
+
 _MAX_HEADER = 1024
+_FLOATS = ("float16", "float32", "float64")
+_DTYPES = (*_FLOATS, "bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 
 # Arrays are read in place from immutable bytes, and never written.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
@@ -116,6 +122,59 @@ def layout_of(record: ArrayRecord, buffers: Collection[str] | None = None) -> La
     return Layout(entries, buffers)
 
 
+def read_model(
+    record: ArrayRecord, buffers: Collection[str] | None = None, also: Collection[str] = ()
+) -> tuple[Layout, Parts]:
+    """Read a trusted model of whose module nothing is known.
+
+    Its buffers include those named in `also`, and any array that is not finite, such as a mask.
+    """
+    layout = layout_of(record, buffers)
+    if isinstance(record, TensorRecord):
+        return layout, read(record, layout)
+    if more := [slot.name for slot in layout.slots if not slot.part and slot.name in also]:
+        layout = layout_of(record, [*layout.buffers, *more])
+    parts = read(record, layout)
+    if finite_rows(parts[0][None])[0]:
+        return layout, parts
+    infinite = [slot.name for slot in layout.slots if not slot.view(parts).isfinite().all()]
+    return read_model(record, layout.buffers, infinite)
+
+
+def form_of(record: ArrayRecord) -> Form:
+    """Return what an untrusted record says that it holds, or nothing if it cannot be so."""
+    if isinstance(record, TensorRecord):
+        return ()
+    for array in record.values():
+        shape = array.shape
+        if not (
+            array.dtype in _DTYPES
+            and isinstance(shape, tuple)
+            and all(type(side) is int and side >= 0 for side in shape)
+            and len(shape) <= 32
+            and math.prod(side or 1 for side in shape) <= (len(array.data) if all(shape) else 2**31)
+        ):
+            return ()
+    return tuple((name, array.shape, array.dtype) for name, array in record.items())
+
+
+def adapted(model: ArrayRecord, form: Form) -> ArrayRecord:
+    """Return `model` in a reply's form, or `model` itself if such a reply fits it.
+
+    An array takes the reply's kind of number. One of a new name or shape starts at zero.
+    """
+    arrays, changed = {}, len(form) != len(model)
+    for name, shape, dtype in form:
+        own = model.get(name)
+        if own is None or own.shape != shape:
+            own, changed = Array(np.zeros(shape, dtype)), True
+        elif (kind := np.dtype(own.dtype).name) != dtype and not {kind, dtype} <= set(_FLOATS):
+            values = own.numpy() if dtype in _FLOATS else np.rint(own.numpy())
+            own, changed = Array(np.asarray(values, dtype)), True
+        arrays[name] = own
+    return ArrayRecord(arrays) if changed and form else model
+
+
 def only_arrays(content: RecordDict) -> tuple[str, ArrayRecord]:
     """Return a message's one `ArrayRecord` and its key, whatever that is."""
     found = [(key, record) for key, record in content.items() if isinstance(record, ArrayRecord)]
@@ -188,7 +247,7 @@ def _suits(found: np.dtype[Any], declared: object, wanted: torch.dtype) -> bool:
     """Frameworks differ in the width of their floats, so any will do. Other kinds must match."""
     name, text = _names(found)
     if wanted.is_floating_point:
-        return declared == text and name in ("float16", "float32", "float64")
+        return declared == text and name in _FLOATS
     return declared == text and name == _name(wanted)
 
 

@@ -8,13 +8,13 @@ from flwr.app import Message, MessageType
 from torch import Tensor
 
 from clients import ByzantineClient
-from clients.request import Request, Task
+from clients.request import Request, Task, config_in
 from fl_robust import wire
-from fl_robust.layout import Parts
+from fl_robust.layout import Layout, Parts
 from fl_robust.seeding import stream
 from simulations.engines.local import Direct
 from strategies.exchange import ExchangeGrid
-from strategies.screen import Answers, Screen, Updates, answered, attribute
+from strategies.screen import Answers, Screen, Updates, answered, arrays_in, attribute
 
 
 class _Wrapper(ExchangeGrid):
@@ -39,12 +39,13 @@ class Adversary(_Wrapper):
         grid: ExchangeGrid,
         honest: int,
         colluders: ByzantineClient,
+        layout: Layout,
         rows: Tensor | None = None,
     ) -> None:
         super().__init__(grid, honest)
         self.colluders, self._rows = colluders, rows
         self._places = None if rows is None else rows.unbind()
-        self._screen: Screen | None = None
+        self._screen = Screen(layout)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -57,13 +58,15 @@ class Adversary(_Wrapper):
             else:
                 passed[node] = message
         replies = list(self._grid.send_and_receive(passed.values(), timeout=timeout))
-        return replies + self._answer(held, passed, replies) if held else replies
+        if not held or self.colluders.attack.is_silent(config_in(held[0])[wire.ROUND]):
+            return replies
+        return replies + self._answer(held, passed, replies)
 
     def ask(self, task: Task, nodes: list[int]) -> Answers:
         passed = [node for node in nodes if node < self._honest]
         answers = self._direct.ask(task, passed)
-        if held := [node for node in nodes if node >= self._honest]:
-            self._screen = self._screen or Screen(task.layout)
+        held = [node for node in nodes if node >= self._honest]
+        if held and not self.colluders.attack.is_silent(task.round):
             rows, relative = answered(passed, answers, _ignore), not task.wants_gradient
             seen = self._screen.of_parts(rows, task.model, _ignore, relative=relative)
             answers.update(zip(held, self._forge(task, seen, held), strict=True))
@@ -72,10 +75,11 @@ class Adversary(_Wrapper):
     def _answer(
         self, held: list[Message], asked: dict[int, Message], replies: list[Message]
     ) -> list[Message]:
-        request = Request.read(held[0], None if self._rows is None else self._rows.device)
-        self._screen = self._screen or Screen(request.layout)
+        device = None if self._rows is None else self._rows.device
+        request = Request.read(held[0], device, self._screen.layout.buffers)
         contents = attribute(asked, replies, _ignore)
-        seen = self._screen(contents, request.model, _ignore, relative=not request.wants_gradient)
+        records = arrays_in(contents, _ignore)
+        seen = self._screen(records, request.model, _ignore, relative=not request.wants_gradient)
         forged = self._forge(request, seen, [message.metadata.dst_node_id for message in held])
         metrics: Any = contents[seen.nodes[0]].get(wire.METRICS) if seen.nodes else None
         return [
@@ -85,7 +89,7 @@ class Adversary(_Wrapper):
 
     def _forge(self, task: Task, seen: Updates, nodes: list[int]) -> list[Parts]:
         if seen.nodes:
-            buffers = seen.median_buffers()
+            buffers = seen.median_buffers(task.model)
             crafted = self.colluders.collude(
                 seen.matrices[0], round=task.round, count=len(nodes), ids=seen.nodes
             )
@@ -117,7 +121,7 @@ class Dropouts(_Wrapper):
     ) -> Iterable[Message]:
         messages = list(messages)
         if messages and messages[0].metadata.message_type == MessageType.TRAIN:
-            silent = self._silent(messages[0].content.config_records[wire.CONFIG][wire.ROUND])
+            silent = self._silent(config_in(messages[0])[wire.ROUND])
             messages = [m for m in messages if m.metadata.dst_node_id not in silent]
         return self._grid.send_and_receive(messages, timeout=timeout)
 

@@ -54,6 +54,12 @@ class Plan:
 
     @cached_property
     def layout(self) -> Layout:
+        for name, parameter in self.learner.model.named_parameters():
+            if parameter.requires_grad and not parameter.isfinite().all():
+                raise InputError(
+                    f"The model's parameter {name!r} holds NaN or an infinity, so no update of it "
+                    "is a number. Use a large finite value, or keep those entries in a buffer."
+                )
         return Layout.of_module(self.learner.model)
 
     @cached_property

@@ -134,7 +134,7 @@ class Run:
         if experiment.drop_rate:
             grid = Dropouts(grid, plan.roster.honest, experiment.drop_rate, experiment.seed)
         if self.colluders:
-            grid = Adversary(grid, plan.roster.honest, self.colluders, rows)
+            grid = Adversary(grid, plan.roster.honest, self.colluders, plan.layout, rows)
         model = plan.layout.pack(plan.learner.model.state_dict(), plan.device)
         return Loop(
             experiment,

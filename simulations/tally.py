@@ -28,6 +28,8 @@ class Tally:
     skipped: int = 0
     padded: int = 0
     over_f: int = 0
+    unguarded: int = 0
+    """Rounds whose count of replies gave the rule no guarantee."""
     kappa_max: float | None = None
     kappa_sum: float = 0.0
     kappa_rounds: int = 0
@@ -39,7 +41,8 @@ class Tally:
     ) -> None:
         self.refused += refused
         self.skipped += result.outcome != "stepped"
-        self.padded += result.padded > 0
+        self.padded += result.thin
+        self.unguarded += not result.guaranteed
         self.over_f += attackers > roster.f
         if kappa is not None:
             self.kappa_max = max(kappa, self.kappa_max or 0.0)

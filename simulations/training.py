@@ -95,6 +95,11 @@ class Loop:
                 status = "diverged"
                 break
         if self.round == experiment.rounds and status == "completed":
+            if self.total.skipped == self.round:
+                raise InputError(
+                    f"No round had the {self.strategy.aggregator.quorum} usable replies that a "
+                    f"step needs. See {self.folder.path / INCIDENTS}."
+                )
             self.checkpoint()
         scores = self.evaluate(self.model, final=True)
         self._record(scores)
@@ -108,7 +113,7 @@ class Loop:
             **scores,
             **self.total.figures(self.roster),
             "guaranteed": self.strategy.aggregator.guaranteed(self.roster.per_round)
-            and not self.total.over_f,
+            and not (self.total.over_f or self.total.padded or self.total.unguarded),
             "seconds_per_round": self.seconds / max(1, self.round),
         }
 

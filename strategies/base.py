@@ -1,12 +1,12 @@
 """What the robust strategies share: sample, screen, aggregate, and step."""
 
+import copy
 import secrets
-import time
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from logging import INFO, WARNING, getLogger
 from typing import Any, ClassVar, Literal, TypedDict
 
@@ -18,12 +18,15 @@ from flwr.serverapp.strategy import FedAvg, Result
 from torch import Tensor
 
 from fl_robust import Aggregator, InputError, make_aggregator, wire
-from fl_robust.layout import Parts
+from fl_robust.layout import Parts, Slot
 from fl_robust.seeding import stream
+from strategies.attendance import DEFAULT_TIMEOUT, Attendance
+from strategies.callbacks import Callback
 from strategies.exchange import guard
-from strategies.incidents import Incident, Kind
-from strategies.metrics import Callback, aggregate_metrics
-from strategies.screen import Answers, Screen, Updates, answered, attribute
+from strategies.incidents import Incident, Kind, commonest_cause
+from strategies.metrics import aggregate_metrics
+from strategies.model import GlobalModel
+from strategies.screen import Answers, Screen, Updates, answered, arrays_in, attribute
 
 DEFAULT_AGGREGATOR = "arc+nnm+trimmed_mean"
 
@@ -58,25 +61,32 @@ class RoundResult:
     updates: Tensor
     aggregate: Tensor | None = None
     weights: np.ndarray | None = None
+    thin: bool = False
+    """Whether the rule had too few replies, so that its cautious stand-in took the step."""
     padded: int = 0
+    guaranteed: bool = False
+    """Whether the rule took the step, and bounds the influence of any f of these replies."""
 
 
 class RobustStrategy(FedAvg):
-    """A Flower strategy that up to `f` nodes a round can neither stop nor steer.
+    """A Flower strategy that up to `f` nodes a round can neither stop nor take over.
 
     Args:
         f: The most Byzantine nodes that one round's sample may hold.
-        aggregator: A spec such as `"nnm+median"`, or an `Aggregator` built with the same `f`.
+        aggregator: A spec such as `"nnm+median"`, or an `Aggregator` built with the same `f`,
+            of which the strategy takes its own copy.
         seed: For sampling and bucketing. By default it is random, so that no node can know it.
         buffers: The arrays that are no parameters. They get the coordinate median and stay out
-            of distances. By default: those with BatchNorm's names. Integer arrays always are.
+            of distances. By default: those with BatchNorm's names. Integer arrays always are,
+            and so are arrays that the server's model holds with infinities or NaN.
         device: Where to aggregate. By default: where the model's arrays are.
 
     Attributes:
-        incidents: The latest 10,000 missing, refused or partly ignored replies.
+        incidents: The run's latest 10,000 missing, refused or partly ignored replies.
         last: The latest training round, with the weight that each node had in it.
     """
 
+    last: RoundResult | None
     relative: ClassVar[bool]
     """Whether replies are models, whose updates are their differences from the global one."""
 
@@ -93,30 +103,57 @@ class RobustStrategy(FedAvg):
         super().__init__(**fedavg)
         if not (0 <= self.fraction_train <= 1 and 0 <= self.fraction_evaluate <= 1):
             raise InputError("fraction_train and fraction_evaluate must be between 0 and 1.")
-        self.seed = secrets.randbits(63) if seed is None else seed
         if isinstance(aggregator, str):
-            aggregator = make_aggregator(aggregator, f=f, seed=self.seed)
+            aggregator = make_aggregator(aggregator, f=f)
         if aggregator.f != f:
             raise InputError(f"f is {f}, but the aggregator was built for f = {aggregator.f}.")
-        self.f, self.aggregator, self.device = f, aggregator, device
+        self.f, self.aggregator, self.device = f, copy.copy(aggregator), device
         self.buffers = (buffers,) if isinstance(buffers, str) else buffers
         self.incidents: deque[Incident] = deque(maxlen=10_000)
-        self.last: RoundResult | None = None
         self.record_weights = True
         self.quiet = False
         self._callbacks = {k: fedavg.get(f"{k}_metrics_aggr_fn") for k in ("train", "evaluate")}
-        self._requests: dict[str, dict[int, Message]] = {"train": {}, "evaluate": {}}
-        self._screen: Screen | None = None
-        self._arrays = ArrayRecord()
-        self._model: Parts = ()
+        self._given_seeds = seed, aggregator.seed
+        self._first_state = RobustStrategy.state_dict(self)
+        self._spent = False  # whether the state is that of a run which has ended
+        self._draw_seeds()
+        self._begin(DEFAULT_TIMEOUT)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for kind in (MessageType.TRAIN, MessageType.EVALUATE):
+            configure = getattr(cls, f"configure_{kind}")
+            if configure is not getattr(RobustStrategy, f"configure_{kind}"):
+                setattr(cls, f"configure_{kind}", _recorded(configure, kind))
 
     @abstractmethod
     def _step(self, server_round: int, parameters: Tensor, update: Tensor) -> Tensor:
         """Return new parameters, given the aggregated update."""
 
-    def start(self, grid: Grid, *args: Any, **kwargs: Any) -> Result:
-        """Run the rounds, with FedAvg's arguments, over a Grid that no node can stall."""
-        return super().start(guard(grid), *args, **kwargs)
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = DEFAULT_TIMEOUT,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Result:
+        """Run the rounds, with FedAvg's arguments, over a Grid that no node can stall.
+
+        Each call is a new run, unless `load_state_dict` came before it. One in which no round
+        could step raises `InputError`, with the cause.
+        """
+        if self._spent:
+            self._restore(self._first_state)
+        if self._outcomes:  # the nodes have seen the last run's samples
+            self._draw_seeds()
+        self._spent = True
+        self._begin(DEFAULT_TIMEOUT if timeout is None else timeout)
+        result = super().start(guard(grid), initial_arrays, num_rounds, timeout, *args, **kwargs)
+        if self._outcomes and not self._outcomes["stepped"]:
+            raise InputError(f"No round could train the model. {self._why_no_step()}")
+        return result
 
     def summary(self) -> None:
         log(INFO, "\t├──> Defence: %s, f = %d", self.aggregator.spec, self.f)
@@ -135,27 +172,19 @@ class RobustStrategy(FedAvg):
         self, server_round: int, arrays: ArrayRecord, grid: Grid
     ) -> tuple[list[int], dict[str, Any]]:
         """Begin a round from the model `arrays`. Return the nodes to ask, and what to tell them."""
-        layout = wire.layout_of(arrays, self.buffers)
-        if self._screen is None or self._screen.layout != layout:
-            self._screen = Screen(layout)
-        self._arrays, self._model = arrays, wire.read(arrays, layout)
-        if self.device is not None:
-            self._model = tuple(part.to(self.device) for part in self._model)
-        least = max(self.min_train_nodes, self.aggregator.min_n)
-        nodes = self._sample(grid, self.fraction_train, least, MessageType.TRAIN, server_round)
-        self.aggregator.check(len(nodes))
-        settings = dict(self._train_config(server_round))
-        if not self.relative:
-            settings[wire.BUFFERS] = list(layout.buffers)
-        return nodes, settings
+        self._take(arrays)
+        sizes = self.fraction_train, self.min_train_nodes, self.aggregator.min_n
+        nodes = self._sample(grid, MessageType.TRAIN, server_round, *sizes)
+        self.aggregator.check(max(len(nodes), self.aggregator.min_n))
+        return nodes, self._train_config(server_round)
 
     def close_round(self, server_round: int, nodes: list[int], answers: Answers) -> ArrayRecord:
         """Return the next model, as `aggregate_train` does, from nodes that needed no message."""
-        assert self._screen is not None
+        assert self._model is not None
         report = partial(self._report, server_round)
-        rows = answered(nodes, answers, report)
-        updates = self._screen.of_parts(rows, self._model, report, relative=self.relative)
-        return self._next_arrays(server_round, updates)
+        rows, screen = answered(nodes, answers, report), self._screen_for(self._model)
+        updates = screen.of_parts(rows, self._model.parts, report, relative=self.relative)
+        return self._next_arrays(server_round, self._model, updates)
 
     def _train_config(self, server_round: int) -> dict[str, Any]:
         return {}
@@ -165,22 +194,25 @@ class RobustStrategy(FedAvg):
     ) -> list[Message]:
         if not self.fraction_evaluate:
             return []
-        least = max(self.min_evaluate_nodes, min(2 * self.f + 1, self.aggregator.min_n))
+        sizes = self.min_evaluate_nodes, min(2 * self.f + 1, self.aggregator.min_n)
         kind = MessageType.EVALUATE
-        nodes = self._sample(grid, self.fraction_evaluate, least, kind, server_round)
+        nodes = self._sample(grid, kind, server_round, self.fraction_evaluate, *sizes)
         return self._ask(nodes, kind, server_round, arrays, ConfigRecord(dict(config)))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if not self.fraction_train:
-            return None, None
-        if self._screen is None:
+        if (model := self._model) is None and self.fraction_train:
             raise InputError("Call configure_train first: replies are checked against its model.")
+        if model is None or not self._requests["train"]:
+            self.last = None
+            return None, None
         report = partial(self._report, server_round)
         contents = attribute(self._requests["train"], replies, report)
-        updates = self._screen(contents, self._model, report, relative=self.relative)
-        arrays = self._next_arrays(server_round, updates)
+        records = arrays_in(contents, report)
+        model.follow(records.values(), self.aggregator.quorum, resizable=self.relative)
+        updates = self._screen_for(model)(records, model.parts, report, relative=self.relative)
+        arrays = self._next_arrays(server_round, model, updates)
         return arrays, self._metrics("train", server_round, {n: contents[n] for n in updates.nodes})
 
     def aggregate_evaluate(
@@ -195,57 +227,90 @@ class RobustStrategy(FedAvg):
         return {f"rule.{key}": value for key, value in self.aggregator.state_dict().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Have the next round, or the next `start`, go on from a `state_dict`."""
+        self._restore(state)
+        self._spent = False
+
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
         self.aggregator.load_state_dict(
             {k.removeprefix("rule."): v for k, v in state.items() if k.startswith("rule.")}
         )
 
-    def _next_arrays(self, server_round: int, updates: Updates) -> ArrayRecord:
-        assert self._screen is not None
-        self.last = RoundResult("too few replies", updates.nodes, updates.matrices[0])
-        model = self._advance(server_round, updates, self.last)
-        if model is None:
-            self._warn("Round %d leaves the model as it was: %s", server_round, self.last.outcome)
-            return self._arrays
-        return wire.write(self._screen.layout, model, like=self._arrays)
+    def _begin(self, timeout: float) -> None:
+        self.incidents.clear()
+        self.last = None
+        self._attendance = Attendance(self.f, self.aggregator.quorum, timeout)
+        self._requests: dict[str, dict[int, Message]] = {"train": {}, "evaluate": {}}
+        self._outcomes: Counter[str] = Counter()
+        self._model: GlobalModel | None = None
+        self._screen: Screen | None = None
+        self._trained: tuple[Slot, ...] = ()
 
-    def _advance(self, server_round: int, updates: Updates, result: RoundResult) -> Parts | None:
+    def _draw_seeds(self) -> None:
+        own, rules = self._given_seeds
+        self.seed = secrets.randbits(63) if own is None else own
+        self.aggregator.seed = self.seed if rules is None else rules
+
+    def _take(self, arrays: ArrayRecord) -> None:
+        found = self._model.buffers if self._model else ()
+        self._model = GlobalModel(arrays, self.buffers, found, self.device)
+
+    def _screen_for(self, model: GlobalModel) -> Screen:
+        if self._screen is None or self._screen.layout != model.layout:
+            self._screen = Screen(model.layout)
+        return self._screen
+
+    def _next_arrays(self, server_round: int, model: GlobalModel, updates: Updates) -> ArrayRecord:
+        self.last = RoundResult("too few replies", updates.nodes, updates.matrices[0])
+        parts = self._advance(server_round, model, updates, self.last)
+        self._outcomes[self.last.outcome] += 1
+        if parts is None:
+            self._warn("Round %d leaves the model as it was: %s", server_round, self.last.outcome)
+            return model.arrays
+        return model.record(parts)
+
+    def _advance(
+        self, server_round: int, model: GlobalModel, updates: Updates, result: RoundResult
+    ) -> Parts | None:
         """Return the next model, if there is one, and fill in `result`."""
-        assert self._screen is not None
-        short = max(0, self.aggregator.min_n - len(updates.nodes))
-        if short > self.f or not updates.nodes:
+        count = len(updates.nodes)
+        if (aggregator := self.aggregator.for_replies(count)) is None:
             return None
-        if short:
-            updates = updates.padded(short, self._model)
-        aggregate = self.aggregator.aggregate(
+        if self._trained not in ((), model.layout.parameters):
+            self._restore({"rule.round": torch.tensor(0)})  # it was for other parameters
+        self._trained, before = model.layout.parameters, self.state_dict()
+        if aggregator is self.aggregator:
+            result.guaranteed = aggregator.guaranteed(count)
+        else:
+            result.thin, result.padded = True, max(0, 2 * self.f + 1 - count)
+            self._warn("Round %d has only %d replies: its step is cautious", server_round, count)
+        result.aggregate, result.weights = aggregator.aggregate(
             updates.matrices[0], round=server_round, ids=updates.nodes, weights=self.record_weights
         )
-        result.aggregate, result.padded = aggregate.value, short
-        if aggregate.weights is not None:
-            result.weights = aggregate.weights[: len(result.nodes)]
-        parameters = self._step(server_round, self._model[0], aggregate.value)
-        if not self._screen.layout.can_hold(parameters):
+        parameters = self._step(server_round, model.parts[0], result.aggregate)
+        if not model.layout.can_hold(parameters):
             result.outcome = "overflow"
+            self._restore(before)
             return None
         result.outcome = "stepped"
-        model = (parameters, *updates.median_buffers())
-        for slot in self._screen.layout.variances:  # even honest noise can make one negative
-            variance = slot.view(model)
-            variance.copy_(variance.where(variance >= 0, slot.view(self._model)))
-        return model
+        parts = (parameters, *updates.median_buffers(model.parts, result.padded))
+        for slot in model.layout.variances:  # even honest noise can make one negative
+            variance = slot.view(parts)
+            variance.copy_(variance.where(variance >= 0, slot.view(model.parts)))
+        return parts
+
+    def _why_no_step(self) -> str:
+        if self._outcomes.most_common(1)[0][0] == "overflow":
+            return "The steps overflowed it. Lower the learning rate."
+        needs = f"A round needs {self.aggregator.quorum} usable replies, with f = {self.f}."
+        return f"{needs} {commonest_cause(self.incidents) or 'Ask more nodes.'}"
 
     def _sample(
-        self, grid: Grid, fraction: float, least: int, kind: str, server_round: int
+        self, grid: Grid, kind: str, server_round: int, fraction: float, least: int, for_rule: int
     ) -> list[int]:
-        needed = max(least, self.min_available_nodes)
-        while len(nodes := sorted(grid.get_node_ids())) < needed:
-            if not getattr(grid, "can_grow", True):
-                raise InputError(
-                    f"A round needs {needed} nodes, with f = {self.f}, but there are {len(nodes)}."
-                )
-            log(INFO, "Waiting for nodes: %d of %d (f = %d)", len(nodes), needed, self.f)
-            time.sleep(1)
-        size = max(int(len(nodes) * fraction), least)
-        if size == len(nodes):
+        nodes = self._attendance.nodes(grid, max(least, self.min_available_nodes), for_rule)
+        size = max(int(len(nodes) * fraction), least, for_rule)
+        if size >= len(nodes):
             return nodes
         chosen = stream(self.seed, kind, server_round).choice(len(nodes), size, replace=False)
         return [nodes[i] for i in sorted(chosen)]
@@ -276,3 +341,30 @@ class RobustStrategy(FedAvg):
     def _warn(self, text: str, *values: object) -> None:
         if not self.quiet:
             log(WARNING, text, *values)
+
+
+def _recorded(configure: Callable[..., Iterable[Message]], kind: str) -> Callable[..., Any]:
+    """Wrap a subclass's own `configure_train` or `configure_evaluate`, to learn what it asks."""
+
+    @wraps(configure)
+    def recording(
+        self: RobustStrategy,
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+    ) -> list[Message]:
+        before = self._model
+        messages = list(configure(self, server_round, arrays, config, grid))
+        self._requests[kind] = {message.metadata.dst_node_id: message for message in messages}
+        if len(self._requests[kind]) < len(messages):
+            raise InputError(f"configure_{kind} asks a node twice. Each node has one vote.")
+        if kind == MessageType.TRAIN:
+            if self._model is before:
+                self._take(arrays)
+            for message in messages if (settings := self._train_config(server_round)) else ():
+                own: Any = message.content.setdefault(self.configrecord_key, ConfigRecord())
+                own.update(settings | dict(own))
+        return messages
+
+    return recording

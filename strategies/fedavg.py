@@ -38,7 +38,7 @@ class RobustFedAvg(RobustStrategy):
     def _step(self, server_round: int, parameters: Tensor, update: Tensor) -> Tensor:
         if self._velocity is not None:
             update = self._velocity.to(update.device) * self.server_momentum + update
-        if self.server_momentum and update.isfinite().all():
+        if self.server_momentum:
             self._velocity = update
         return parameters + (update if self.server_lr == 1 else update * self.server_lr)
 
@@ -46,6 +46,6 @@ class RobustFedAvg(RobustStrategy):
         velocity = {} if self._velocity is None else {"velocity": self._velocity}
         return super().state_dict() | velocity
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        super().load_state_dict(state)
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
+        super()._restore(state)
         self._velocity = state.get("velocity")

@@ -1,6 +1,7 @@
 """The record of a reply that was missing, refused or partly ignored."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 Kind = Literal["missing", "error", "sender", "malformed", "nonfinite", "converted", "metrics"]
@@ -21,6 +22,21 @@ class Incident(NamedTuple):
     def refused(self) -> bool:
         """Whether the node's update was left out. Bad metrics cost a node only its metrics."""
         return self.kind not in ("converted", "metrics")
+
+
+def commonest_cause(incidents: Iterable[Incident]) -> str | None:
+    """Say why most of the refused replies were refused."""
+    reasons = Counter(incident.reason for incident in incidents if incident.refused)
+    if not reasons:
+        return None
+    reason, count = reasons.most_common(1)[0]
+    cause = f"The commonest cause, in {count:,} of {reasons.total():,} lost replies: {reason}"
+    if "fitins." in reason:
+        cause += (
+            "\nThese nodes run a NumPyClient, which no Message API strategy can drive. "
+            "Give the ClientApp an @app.train() function of the Message API."
+        )
+    return cause
 
 
 def printable(text: object, limit: int = 300) -> str:

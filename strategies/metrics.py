@@ -1,20 +1,22 @@
 """Reported metrics, screened and averaged so that f nodes cannot choose the result."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from flwr.app import MetricRecord, RecordDict
 
+from strategies.callbacks import Callback, call_guarded
 from strategies.incidents import Report, printable
 
-Callback = Callable[[list[RecordDict], str], MetricRecord]
-
-_Field = tuple[str, int | None]
-"""A metric's name, and its length if it is a list."""
+_Column = dict[int, list[float]]
+"""One metric by node. A single number is a list of one."""
 
 _IMPLAUSIBLE = 1e6
-"""A value is ignored when it exceeds this many times both 1 and the typical size."""
+"""A value is ignored when it exceeds this many times both 1 and all but f nodes' sizes."""
+
+_AGREEMENT = 0.1
+"""Among 2f values or fewer, f + 1 must lie within this share of their size from each other."""
 
 
 def aggregate_metrics(
@@ -25,69 +27,116 @@ def aggregate_metrics(
     callback: Callback | None,
     report: Report,
 ) -> MetricRecord | None:
-    """Return the trimmed mean of each metric that more than f nodes report, or `callback`'s result.
-
-    The callback sees only the replies whose metrics were in order, all with the same size.
-    """
-    columns: dict[_Field, dict[int, list[float]]] = defaultdict(dict)
-    for node, content in contents.items():
-        for record in content.values():
-            if isinstance(record, MetricRecord):
-                for key, value in record.items():
-                    if isinstance(value, list):
-                        columns[key, len(value)][node] = list(value)
-                    else:
-                        columns[key, None][node] = [value]
-    faults: dict[int, str] = {}
-    result = MetricRecord()
-    # The commoner form of a metric comes first, and takes its name.
-    for (key, length), column in sorted(columns.items(), key=lambda item: -len(item[1])):
-        name = printable(key, 40)
-        if len(column) <= f or key in result:
-            faults |= dict.fromkeys(column, f"metric {name!r} is not as the others report")
-            continue
-        if 2 * len(column) > len(contents):
-            faults |= dict.fromkeys(contents.keys() - column.keys(), f"metric {name!r} is missing")
-        usable = _plausible(column, f, positive=key == size_key)
-        faults |= dict.fromkeys(column.keys() - usable.keys(), f"metric {name!r} is out of range")
-        if len(usable) > f:
-            centre = [_trimmed_mean(values, f) for values in zip(*usable.values(), strict=True)]
-            result[key] = centre[0] if length is None else centre
-    for node in sorted(faults):
-        report(node, "metrics", faults[node])
-    size = result.pop(size_key, None)
+    """Return each metric's trimmed mean, or what `callback` makes of the screened replies."""
+    screened = _Screened(contents, f, size_key)
     if callback is None:
+        result = screened.averaged()
+    else:
+        replies, unusual = screened.replies(), screened.unusual()
+        regular = [reply for node, reply in replies.items() if node not in unusual]
+        result = call_guarded(callback, list(replies.values()), regular, size_key, f)
+    for node, reason in sorted(screened.faults.items()):
+        report(node, "metrics", reason)
+    return result
+
+
+class _Screened:
+    """The metrics that over f nodes report, with NaN in place of each value that is unusable."""
+
+    def __init__(self, contents: Mapping[int, RecordDict], f: int, size_key: str) -> None:
+        self._contents, self._f, self._size_key = contents, f, size_key
+        self.faults: dict[int, str] = {}
+        self._columns: dict[str, _Column] = {}
+        self._lengths: dict[str, int | None] = {}  # the commonest, or None for a single number
+        found: dict[tuple[str, bool], _Column] = defaultdict(dict)
+        for node, content in contents.items():
+            for record in content.metric_records.values():
+                for key, value in record.items():
+                    values: list[float] = [*value] if isinstance(value, list) else [value]
+                    found[key, isinstance(value, list)][node] = values
+        # The commoner form of a metric comes first, and takes its name.
+        for (key, listed), column in sorted(found.items(), key=lambda item: -len(item[1])):
+            if len(column) <= f or key in self._columns:
+                self._blame(column, key, "is not as the others report")
+                continue
+            length = Counter(map(len, column.values())).most_common(1)[0][0]
+            self._columns[key], self._lengths[key] = column, length if listed else None
+            self._blank_implausible(key)
+            if 2 * len(column) > len(contents):
+                absent = {node: [math.nan] * length for node in contents if node not in column}
+                self._blame(absent, key, "is missing")
+                column.update(absent)
+
+    def averaged(self) -> MetricRecord | None:
+        result = MetricRecord()
+        for key, column in self._columns.items():
+            if key == self._size_key:
+                continue
+            unlike = self._of_own_length(key)
+            self._blame(unlike, key, "is not as the others report")
+            usable = {n: v for n, v in column.items() if n not in unlike and _all_finite(v)}
+            centre = [_centre(values, self._f) for values in zip(*usable.values(), strict=True)]
+            if len(usable) > self._f and _all_finite(centre):
+                result[key] = centre[0] if self._lengths[key] is None else centre
+            else:
+                self._blame(usable, key, f"is left out, as fewer than {self._f + 1} nodes agree")
         return result or None
-    screened = [
-        _with_size(content, size_key, size)
-        for node, content in contents.items()
-        if node not in faults
-    ]
-    return callback(screened, size_key) if screened else None
+
+    def replies(self) -> dict[int, RecordDict]:
+        """Return the replies with their metrics as one record, under the name that most use."""
+        names = Counter(name for c in self._contents.values() for name in c.metric_records)
+        usual = [name for name, count in names.most_common(1) if count > self._f]
+        replies = {}
+        for node, content in self._contents.items():
+            own, merged = content.metric_records, MetricRecord()
+            for key, column in self._columns.items():
+                if node in column:
+                    merged[key] = column[node][0] if self._lengths[key] is None else column[node]
+            others = {name: record for name, record in content.items() if name not in own}
+            replies[node] = RecordDict({**others, [*usual, *own, "metrics"][0]: merged})
+        return replies
+
+    def unusual(self) -> set[int]:
+        """Return the nodes whose metrics were altered, or hold a list of another length."""
+        return set(self.faults).union(*map(self._of_own_length, self._columns))
+
+    def _of_own_length(self, key: str) -> _Column:
+        length = self._lengths[key]
+        return {n: v for n, v in self._columns[key].items() if length not in (None, len(v))}
+
+    def _blank_implausible(self, key: str) -> None:
+        column = self._columns[key]
+        sizes = sorted(
+            max((abs(value) for value in values if abs(value) < 1e300), default=0.0)
+            for values in column.values()
+        )
+        high = min(_IMPLAUSIBLE * max(1.0, sizes[-1 - self._f]), 1e300)
+        low = 0 if key == self._size_key else -high
+        odd = {n: v for n, v in column.items() if not all(low < value <= high for value in v)}
+        self._blame(odd, key, "is out of range")
+        for node, values in odd.items():
+            column[node] = [value if low < value <= high else math.nan for value in values]
+
+    def _blame(self, nodes: _Column, key: str, fault: str) -> None:
+        for node in nodes:
+            self.faults.setdefault(node, f"metric {printable(key, 40)!r} {fault}")
 
 
-def _plausible(column: dict[int, list[float]], f: int, *, positive: bool) -> dict[int, list[float]]:
-    largest = {
-        node: max(map(abs, values), default=0.0)
-        for node, values in column.items()
-        if all(-1e300 < value < 1e300 and (value > 0 or not positive) for value in values)
-    }
-    typical = _trimmed_mean(list(largest.values()), f) if largest else 0.0
-    limit = _IMPLAUSIBLE * max(1.0, typical)
-    return {node: column[node] for node, size in largest.items() if size <= limit}
+def _all_finite(values: Sequence[float]) -> bool:
+    return all(map(math.isfinite, values))
 
 
-def _trimmed_mean(values: Sequence[float], f: int) -> float:
-    cut = min(f, (len(values) - 1) // 2)
-    kept = sorted(values)[cut : len(values) - cut]
+def _centre(values: Sequence[float], f: int) -> float:
+    """Return a value among or near the honest ones, or NaN if the reports allow none.
+
+    >>> _centre([1, 2, 4, 90], f=1), _centre([0.5, 0.52], f=1), _centre([0.5, 0.9], f=1)
+    (3.0, 0.51, nan)
+    """
+    ordered = sorted(values)
+    if len(ordered) > 2 * f:
+        kept = ordered[f : len(ordered) - f]
+    else:  # any f + 1 values include an honest one
+        groups = (ordered[i : i + f + 1] for i in range(len(ordered) - f))
+        close = (g for g in groups if g[-1] - g[0] <= _AGREEMENT * min(abs(g[0]), abs(g[-1])))
+        kept = min(close, key=lambda group: group[-1] - group[0], default=[math.nan])
     return math.fsum(kept) / len(kept)
-
-
-def _with_size(content: RecordDict, size_key: str, size: object) -> RecordDict:
-    """Return `content` with its metrics as one record, under the first one's key."""
-    metrics = content.metric_records
-    merged = MetricRecord({k: v for record in metrics.values() for k, v in record.items()})
-    if isinstance(size, float):
-        merged[size_key] = size
-    others = {key: record for key, record in content.items() if key not in metrics}
-    return RecordDict({**others, next(iter(metrics), "metrics"): merged})

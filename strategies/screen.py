@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from torch import Tensor
 
 from fl_robust import primitives, wire
-from fl_robust.layout import Layout, Parts, finite_rows, stack_rows
+from fl_robust.layout import Layout, Parts, Slot, finite_rows, stack_rows
 from strategies.incidents import Report, printable
 
 MAX_EXTRA_BYTES = 16 * 2**20
@@ -65,6 +65,17 @@ def answered(asked: Iterable[int], answers: Answers, report: Report) -> dict[int
     return found
 
 
+def arrays_in(contents: Mapping[int, RecordDict], report: Report) -> dict[int, ArrayRecord]:
+    """Return each reply's one record of arrays."""
+    records = {}
+    for node, content in contents.items():
+        try:
+            records[node] = wire.only_arrays(content)[1]
+        except wire.Malformed as error:
+            report(node, "malformed", str(error))
+    return records
+
+
 def _extra_bytes(content: RecordDict) -> int:
     # Flower's count_bytes raises on an empty string or list, which any node can send.
     total = 0
@@ -84,28 +95,24 @@ class Updates:
     nodes: list[int]
     matrices: list[Tensor]
 
-    def padded(self, count: int, model: Parts) -> "Updates":
-        """Add `count` updates that change nothing, under ids that no node has."""
-        blanks = (torch.zeros_like(model[0]), *model[1:])
-        first = self.nodes[-1] + 1
-        return Updates(
-            [*self.nodes, *range(first, first + count)],
-            [
-                torch.cat([matrix, blank.expand(count, -1)])
-                for matrix, blank in zip(self.matrices, blanks, strict=True)
-            ],
+    def median_buffers(self, model: Parts, pads: int = 0) -> Parts:
+        """Return the coordinate medians of the buffers, with `pads` copies of the model's."""
+        return tuple(
+            _median(torch.cat([matrix, own.expand(pads, -1)]) if pads else matrix)
+            for matrix, own in zip(self.matrices[1:], model[1:], strict=True)
         )
 
-    def median_buffers(self) -> Parts:
-        """Return the buffers' coordinate medians. For integers that is the lower middle value."""
-        return tuple(
-            primitives.column_median(matrix)
-            if matrix.is_floating_point()
-            else torch.from_numpy(
-                np.sort(matrix.cpu().numpy(), axis=0)[(len(matrix) - 1) // 2].copy()
-            ).to(matrix.device)
-            for matrix in self.matrices[1:]
-        )
+
+def _median(matrix: Tensor) -> Tensor:
+    """Where a midpoint would be no whole or no finite number, take the lower middle value."""
+    median = None
+    if matrix.is_floating_point() and matrix.numel():
+        median = primitives.column_median(matrix)
+        if finite_rows(median[None])[0]:
+            return median
+    ordered = np.sort(matrix.cpu().numpy(), axis=0)
+    lower = torch.from_numpy(ordered[(len(matrix) - 1) // 2].copy()).to(matrix.device)
+    return lower if median is None else median.where(median.isfinite(), lower)
 
 
 class Screen:
@@ -116,19 +123,13 @@ class Screen:
         self._scratch: list[Tensor] = []
 
     def __call__(
-        self, contents: Mapping[int, RecordDict], model: Parts, report: Report, *, relative: bool
+        self, records: Mapping[int, ArrayRecord], model: Parts, report: Report, *, relative: bool
     ) -> Updates:
         """Return the finite updates: the replies themselves, or less `model` if `relative`."""
-        records = {}
-        for node, content in contents.items():
-            try:
-                records[node] = wire.only_arrays(content)[1]
-            except wire.Malformed as error:
-                report(node, "malformed", str(error))
         if all(map(self._is_native, records.values())):
             rows = {node: wire.read(record, self.layout) for node, record in records.items()}
             return self.of_parts(rows, model, report, relative=relative)
-        return self._finite(self._decode(records, model, report, relative), report)
+        return self._finite(self._decode(records, model, report, relative), model, report)
 
     def of_parts(
         self, rows: Mapping[int, Parts], model: Parts, report: Report, *, relative: bool
@@ -136,19 +137,33 @@ class Screen:
         """Return the finite updates among replies that are known to have the model's layout."""
         if rows and not relative:
             matrices = [stack_rows(part) for part in zip(*rows.values(), strict=True)]
-            return self._finite(Updates(list(rows), matrices), report)
+            return self._finite(Updates(list(rows), matrices), model, report)
         records = {node: wire.TensorRecord(self.layout, parts) for node, parts in rows.items()}
-        return self._finite(self._decode(records, model, report, relative), report)
+        return self._finite(self._decode(records, model, report, relative), model, report)
 
-    def _finite(self, updates: Updates, report: Report) -> Updates:
+    def _finite(self, updates: Updates, model: Parts, report: Report) -> Updates:
         finite = [all(row) for row in zip(*map(finite_rows, updates.matrices), strict=True)]
         if all(finite):
             return updates
-        for node, good in zip(updates.nodes, finite, strict=True):
-            if not good:
-                report(node, "nonfinite", "NaN or infinite values")
-        kept = [i for i, good in enumerate(finite) if good]
+        kept = []
+        for i, node in enumerate(updates.nodes):
+            slot = None if finite[i] else self._spoilt(tuple(m[i] for m in updates.matrices), model)
+            if slot is None:
+                kept.append(i)
+            else:
+                report(node, "nonfinite", f"NaN or infinite values in {slot.name!r}")
+        if len(kept) == len(finite):
+            return updates
         return Updates([updates.nodes[i] for i in kept], [m[kept] for m in updates.matrices])
+
+    def _spoilt(self, row: Parts, model: Parts) -> Slot | None:
+        """Find an array that should be finite and is not. A mask or a bound may be infinite."""
+        for slot in self.layout.slots:
+            values = slot.view(row)
+            wrong = values.isnan() if slot.part and not slot.is_statistic else ~values.isfinite()
+            if wrong.any() and (not slot.part or slot.view(model).isfinite().all()):
+                return slot
+        return None
 
     def _is_native(self, record: ArrayRecord) -> bool:
         return isinstance(record, wire.TensorRecord) and record.layout == self.layout

@@ -27,7 +27,8 @@ class RobustSGD(RobustStrategy):
         self.lr = lr
 
     def _train_config(self, server_round: int) -> dict[str, Any]:
-        return {wire.WANTS_GRADIENT: True}
+        assert self._model is not None
+        return {wire.WANTS_GRADIENT: True, wire.BUFFERS: list(self._model.layout.buffers)}
 
     def _step(self, server_round: int, parameters: Tensor, update: Tensor) -> Tensor:
         lr = self.lr(server_round) if callable(self.lr) else self.lr

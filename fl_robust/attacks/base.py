@@ -78,8 +78,17 @@ class Attack(Named, Stateful, ABC):
 
     def __call__(self, honest: Any) -> Any:
         """Turn an (n-f, d) array or tensor, or n-f vectors, into (f, d) of the same kind."""
+        self.check_on_updates()
         x, restore = as_tensor(honest)
         return restore(self.craft(x).contiguous())
+
+    def check_on_updates(self) -> None:
+        """Raise `InputError` if honest updates alone cannot be turned into this attack."""
+        if self.flips_labels:
+            raise InputError(
+                f"{self.uncovered().name} acts on the training labels, so it cannot be made from "
+                "updates. Train on attack.relabel(y, classes), or use clients.LabelFlipClient."
+            )
 
     def craft(
         self,
@@ -113,6 +122,10 @@ class Attack(Named, Stateful, ABC):
 
     def waits(self, round: int) -> bool:
         """Tell whether the attackers mean to be honest in this round."""
+        return False
+
+    def is_silent(self, round: int) -> bool:
+        """Tell whether the attackers send nothing in this round."""
         return False
 
 

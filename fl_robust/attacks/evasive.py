@@ -46,6 +46,9 @@ class _Cover(Attack):
     def waits(self, round: int) -> bool:
         return self._hidden.waits(round)
 
+    def is_silent(self, round: int) -> bool:
+        return not self.waits(round) and self._hidden.is_silent(round)
+
     def hidden_rows(self, view: View) -> Tensor:
         """Return what the hidden attack sends. Its state is kept as this attack's own."""
         hidden = self._armed()

@@ -69,3 +69,15 @@ class NonFinite(Attack):
         cycle = [math.nan, math.inf, -math.inf] if self.value == "mixed" else [float(self.value)]
         d = view.honest.d
         return view.honest.x.new_tensor(cycle).repeat(-(-d // len(cycle)))[:d]
+
+
+@named(ATTACKS, "silent")
+@dataclass
+class Silent(Attack):
+    """No reply at all. Where there must be rows, they are NaN."""
+
+    def is_silent(self, round: int) -> bool:
+        return True
+
+    def forge(self, view: View) -> Tensor:
+        return view.honest.x.new_full((view.honest.d,), math.nan)

@@ -39,16 +39,17 @@ class _Optimal(Attack):
 
     def forge(self, view: View) -> Tensor:
         assert self.aggregator is not None
+        defence = self.aggregator.for_replies(view.honest.n + view.count)
         mean, deviation, variance = view.honest.moments()
         p = self.direction(mean, deviation)
         spread = math.sqrt(variance * view.honest.n / max(view.honest.n - 1, 1))
         length = spread if p is deviation else math.sqrt(matrix_for(p[None]).distances(None)[0])
-        if not (0 < length < math.inf and spread < math.inf):
+        if defence is None or not (0 < length < math.inf and spread < math.inf):
             return mean
-        sample, stages = None, self.aggregator.stages
+        sample, stages = None, defence.stages
         if ColumnSample.pays(len(mean)) and all(stage.samples_columns for stage in stages):
             sample = ColumnSample((p, length), (deviation, 0 if p is deviation else spread))
-        line = _Line(view, self.aggregator, mean, p, sample)
+        line = _Line(view, defence, mean, p, sample)
         # Defences change their minds at a few deviations from mu, and where mu - t p passes 0.
         sizes = {1.0, 2.0, self.limit, *(2.0**k * spread / length for k in range(-2, 5))}
         grid = sorted({sign * min(size, self.limit) for size in sizes for sign in (-1, 0, 1)})
@@ -95,24 +96,21 @@ class _Line:
     ) -> None:
         honest, self._aggregator, self._round = view.honest.x, aggregator, view.round
         h, count = view.honest.n, view.count
-        pads = max(aggregator.min_n - h - count, 0)  # zeros, as a server short of replies adds
         self._attackers = slice(h, h + count)
         ids = view.ids
-        self._ids = (
-            None if ids is None else [*ids, *range(max(ids) + 1, max(ids) + 1 + count + pads)]
-        )
+        self._ids = None if ids is None else [*ids, *range(max(ids) + 1, max(ids) + 1 + count)]
         self._products = None
         if any(stage.uses_geometry for stage in aggregator.stages):
-            # Measured from mu, an attacker is -t p and a pad is -mu. Then comes mu itself.
-            sources = [*range(h), *[h + 1] * count, *[h] * pads, h]
+            # Measured from mu, an attacker is -t p. Then comes mu itself.
+            sources = [*range(h), *[h + 1] * count, h]
             self._products = view.products(mean, p)[np.ix_(sources, sources)]
-            self._signs = np.repeat([1.0, 0.0, -1.0, 1.0], [h, count, pads, 1])
+            self._signs = np.repeat([1.0, 0.0, 1.0], [h, count, 1])
         self._sample = sample
         if sample:
             honest, mean, p = map(sample.take, (honest, mean, p))
         self._line = matrix_for(torch.stack([mean, p]))
         self._matrix = matrix_for(
-            torch.cat([honest, honest.new_zeros(1, 1).expand(count + pads, len(mean))])
+            torch.cat([honest, honest.new_zeros(1, 1).expand(count, len(mean))])
         )
         self._sent = self._matrix.x[self._attackers]
         self._target = matrix_for(mean[None])

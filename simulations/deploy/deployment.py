@@ -150,7 +150,7 @@ class Deployment:
         if experiment.drop_rate:
             grid = Dropouts(grid, roster.honest, experiment.drop_rate, experiment.seed)
         if colluders:
-            grid = Adversary(grid, roster.honest, colluders)
+            grid = Adversary(grid, roster.honest, colluders, layout)
         sites = len(sitting.grid.names)
         loop = Loop(
             experiment,
@@ -201,7 +201,7 @@ class _Watch:
             )
         if round_ < loop.experiment.rounds:
             drilled = loop.roster.clients - sites
-            needed = max(1, loop.strategy.aggregator.min_n - loop.roster.f - drilled)
+            needed = max(1, loop.strategy.aggregator.quorum - drilled)
             self._sitting.gather(needed, needed)
 
 

@@ -77,7 +77,8 @@ class Site:
         """Answer a sealed request. Whatever goes wrong becomes an error reply."""
         try:
             message.content = unseal(message.content)
-            return Message(seal(self._answer(message)), reply_to=message)
+            answer = self._answer(message)
+            return Message(answer if isinstance(answer, Error) else seal(answer), reply_to=message)
         except Refusal as error:
             self.say(f"This site cannot take part. {error}")
             reason = str(error)
@@ -91,7 +92,7 @@ class Site:
             reason = f"Its table has no column {column[1]}." if column else reason
         return Message(Error(0, reason), reply_to=message)
 
-    def _answer(self, message: Message) -> RecordDict:
+    def _answer(self, message: Message) -> RecordDict | Error:
         text, metadata = str(message.content.pop(BRIEFING)["json"]), message.metadata
         if metadata.message_type == SURVEY:
             experiment = Briefing.model_validate_json(text).experiment(self.code)
@@ -144,13 +145,14 @@ class _Seat:
         self._app = make_client_app(lambda context: client)
         self._context = Context(key[0], 0, {}, RecordDict(), {})
 
-    def answer(self, message: Message) -> RecordDict:
+    def answer(self, message: Message) -> RecordDict | Error:
         kind = message.metadata.message_type
         if kind == PREPARE:
             return RecordDict({wire.METRICS: MetricRecord({"rows": len(self._plan.data.x_train)})})
         if kind != MessageType.EVALUATE:
-            return self._app(message, self._context).content
-        request = Request.read(message, self._plan.device)
+            reply = self._app(message, self._context)
+            return reply.error if reply.has_error() else reply.content
+        request = Request.read(message, self._plan.device, self._plan.layout.buffers)
         scores = self._evaluate(request.model, final=request.config["final"])
         known: Any = {name: value for name, value in scores.items() if value is not None}
         return RecordDict({wire.METRICS: MetricRecord(known)})

@@ -1,12 +1,13 @@
 """The `local` engine: clients in this process, their tensors uncopied and on their device."""
 
+import copy
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor
 
@@ -76,10 +77,10 @@ class LocalGrid(ExchangeGrid):
 
     def _deliver(self, message: Message) -> Message:
         try:
-            reply = self._app(message, self.contexts[message.metadata.dst_node_id])
+            reply = self._app(_own_copy(message), self.contexts[message.metadata.dst_node_id])
             if not isinstance(reply, Message):
                 raise TypeError(f"The app returned {type(reply).__name__}, not a Message")
-            return reply
+            return _own_copy(reply)
         except Exception as error:
             return Message(Error(0, _reason(error)), reply_to=message)
 
@@ -112,6 +113,23 @@ class DirectGrid(LocalGrid):
                 return _reason(error)
 
         return dict(zip(nodes, self._map(answer, nodes), strict=True))
+
+
+def _own_copy(message: Message) -> Message:
+    """Copy all of a message that can be changed, as a network would. Bytes and tensors cannot."""
+    if message.has_error():
+        return message
+    content = RecordDict()
+    for name, record in message.content.items():
+        if isinstance(record, wire.TensorRecord):
+            content[name] = record
+        else:
+            own: Any = ArrayRecord() if isinstance(record, ArrayRecord) else type(record)()
+            own.update((key, copy.copy(value)) for key, value in record.items())
+            content[name] = own
+    message = copy.copy(message)
+    message.content = content
+    return message
 
 
 def _reason(error: Exception) -> str:

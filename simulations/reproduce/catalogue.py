@@ -96,7 +96,7 @@ PRESETS = {
             "tournament",
             "Every defence, attack, setting and step size",
             (*_ONE_SETTING, "data=mnist", "seed=4", "lr=0.1"),
-            runs=101_088,
+            runs=104_832,
         ),
         Tournament("tournament-tuning", "A step size for each defence", _ONE_SETTING),
         Tournament("tournament-heats", "Every defence against every attack", _ONE_SETTING),
@@ -104,7 +104,7 @@ PRESETS = {
             "tournament-final",
             "The leaders, on held-out splits",
             ("data=mnist", "seed=4", "byzantine=5"),
-            runs=5_280,
+            runs=5_472,
         ),
         Tournament("tournament-cnn", "The leaders, with a CNN", ("attack=[none, label_flip]",)),
     )

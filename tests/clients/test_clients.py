@@ -1,8 +1,9 @@
+import contextlib
 import copy
 
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
@@ -10,7 +11,7 @@ import clients
 from clients import ByzantineClient, HonestClient, Training, make_client_app
 from fl_robust import ATTACKS, InputError, make_aggregator
 from simulations.engines.local import LocalGrid
-from strategies import RobustSGD
+from strategies import RobustFedAvg, RobustSGD
 
 
 @pytest.fixture
@@ -116,8 +117,13 @@ def test_each_attack_has_a_public_class_that_works_alone(task, name):
     assert cls.name == name and getattr(clients, cls.__name__) is cls
     own = HonestClient(*task, training=Training(batch_size=8))
     strategy = sgd(0.1)
-    attacked = train(strategy, cls(own, aggregator=make_aggregator("median", f=1)), task[0], 1)
-    assert {i.kind for i in strategy.incidents} == ({"nonfinite"} if name == "nonfinite" else set())
+    attacker = cls(own, aggregator=make_aggregator("median", f=1))
+    if cause := {"nonfinite": "NaN", "silent": "withholds"}.get(name):
+        with pytest.raises(InputError, match=cause):
+            train(strategy, attacker, task[0], 1)
+        return
+    attacked = train(strategy, attacker, task[0], 1)
+    assert not strategy.incidents
     assert not torch.equal(attacked["weight"], train(sgd(0.1), own, task[0], 1)["weight"])
 
 
@@ -167,7 +173,8 @@ def test_a_mod_that_would_not_attack_says_so(task, attack, node, cause):
     own = HonestClient(*task, training=Training(batch_size=0, momentum=0))
     app = make_client_app(lambda context: own, [clients.byzantine_mod(attack, [node])])
     strategy = sgd(0.1)
-    strategy.start(LocalGrid(app, 2), ArrayRecord(task[0].state_dict()), 1)
+    with pytest.raises(InputError, match=cause) if node == 70 else contextlib.nullcontext():
+        strategy.start(LocalGrid(app, 2), ArrayRecord(task[0].state_dict()), 1)
     assert cause in strategy.incidents[0].reason
 
 
@@ -176,5 +183,44 @@ def test_a_grid_that_cannot_grow_is_not_waited_for_and_survives_any_answer(task)
     with pytest.raises(InputError, match="needs 5 nodes"):
         RobustSGD(f=2, lr=1).start(grid, start, 1)
     strategy = sgd(1)
-    strategy.start(grid, start, 1)
+    with pytest.raises(InputError, match="returned str"):
+        strategy.start(grid, start, 1)
     assert [incident.kind for incident in strategy.incidents] == ["error"] * 3
+
+
+class Centred(nn.Linear):
+    """Keeps a running mean under a name of its own."""
+
+    def __init__(self):
+        super().__init__(4, 3, dtype=torch.float64)
+        self.register_buffer("centre", torch.zeros(4, dtype=torch.float64))
+
+    def forward(self, x):
+        if self.training:
+            self.centre.lerp_(x.mean(0), 0.5)
+        return super().forward(x - self.centre)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [FedAvg, lambda: RobustFedAvg(f=0), lambda: RobustSGD(f=0, lr=0.1, buffers=["centre"])],
+)
+def test_a_buffer_of_any_name_trains_as_in_torch(task, strategy):
+    task = Centred(), *task[1:]
+    client = HonestClient(*task, training=Training(batch_size=0, momentum=0))
+    torch.testing.assert_close(train(strategy(), client, task[0], 3), with_torch(*task, 3, lr=0.1))
+
+
+def test_a_changing_buffer_that_the_server_takes_for_a_parameter_is_named(task):
+    with pytest.raises(InputError, match=r"'centre'.*buffers="):
+        train(sgd(0.1), HonestClient(Centred(), *task[1:]), Centred(), 1)
+
+
+def test_a_subclass_with_its_own_requests_still_gets_gradients(task):
+    class Own(RobustSGD):
+        def configure_train(self, server_round, arrays, config, grid):
+            return [Message(RecordDict({"arrays": arrays}), node, "train") for node in (0, 1)]
+
+    client = HonestClient(*task, training=Training(batch_size=0, momentum=0))
+    ours = train(Own(f=0, lr=0.3), client, task[0], 2)
+    torch.testing.assert_close(ours, with_torch(*task, 2, lr=0.3))

@@ -85,7 +85,34 @@ def test_every_attack_runs_with_sampling_and_dropouts(tmp_path, attack):
     assert summary["status"] == "completed" and math.isfinite(summary["train_loss"])
     incidents = table(tmp_path / "incidents.csv")
     assert len(incidents) == summary["refused_replies"] > 0
-    assert all((row["kind"] == "missing") == (int(row["client"]) < 10) for row in incidents)
+    answering = range(10, 12) if attack != "silent" else ()
+    assert all((row["kind"] == "missing") != (int(row["client"]) in answering) for row in incidents)
+
+
+@pytest.mark.parametrize("attack", ["silent", "nonfinite"])
+@pytest.mark.parametrize("aggregator", ["arc+caf", "arc+nnm+trimmed_mean"])
+def test_attackers_who_send_nothing_usable_do_not_stall_training(tmp_path, aggregator, attack):
+    keys = {"clients": 25, "byzantine": 10, "partition": "dirichlet(0.1)", "rounds": 150, "lr": 0.3}
+    summary = run(tmp_path, aggregator=aggregator, attack=attack, eval_every=150, **keys)
+    assert summary["test_accuracy"] > 0.85 and summary["padded_rounds"] == 150
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"clients": 20}, True),
+        ({"clients": 5}, False),
+        ({"clients": 20, "aggregator": "bucketing(4, strict=false)+median"}, False),
+    ],
+)
+def test_the_guarantee_needs_enough_replies_in_every_round(tmp_path, keys, expected):
+    assert run(tmp_path / "all", **keys)["guaranteed"]
+    assert run(tmp_path / "some", drop_rate=0.2, **keys)["guaranteed"] is expected
+
+
+def test_a_run_in_which_no_round_stepped_does_not_complete(tmp_path):
+    with pytest.raises(InputError, match="No round had the 3 usable replies"):
+        run(tmp_path, drop_rate=0.9999)
 
 
 def test_with_no_attack_all_clients_are_honest_and_the_defence_keeps_its_f():

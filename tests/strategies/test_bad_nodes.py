@@ -180,10 +180,12 @@ def test_f_silent_nodes_cannot_stall_a_run():
     assert_near_honest(result, rounds=1)
 
 
-def test_more_than_f_pads_skip_the_round():
-    strategy, result = run(TrustingGrid(error, bad=NODES[:4]), f=3)
-    assert strategy.last.outcome == "too few replies"
-    assert result.arrays == record(initial())
+def test_f_replies_or_fewer_skip_the_round():
+    def first_round_fails(reply):
+        return error(reply) if len(grid.sent) == len(NODES) else None
+
+    grid = TrustingGrid(first_round_fails, bad=NODES[:4])
+    assert_near_honest(run(grid, f=3)[1], rounds=1)
 
 
 def test_random_damage_to_bytes_never_ends_a_round():

@@ -5,7 +5,7 @@ from flwr.serverapp.strategy import FedAvg, FedMedian
 
 from fl_robust import InputError, make_aggregator
 from strategies import RobustFedAvg, RobustSGD
-from tests.strategies.federation import NODES, TrustingGrid, honest, initial, numpy, record
+from tests.strategies.federation import TrustingGrid, honest, initial, numpy, record
 
 FLOATS = {"weight": initial()["weight"], "bias": initial()["bias"]}
 
@@ -59,25 +59,6 @@ def test_it_waits_for_enough_nodes(monkeypatch):
     assert len(requests) == 5
 
 
-def test_a_callback_sees_screened_replies_of_equal_size():
-    def sizes(message):
-        reply = honest(message)
-        reply.content["metrics"]["num-examples"] = message.metadata.dst_node_id
-        return reply
-
-    seen = []
-
-    def callback(contents, key):
-        seen.append([content["metrics"][key] for content in contents])
-        return MetricRecord({"count": len(contents)})
-
-    grid = TrustingGrid(lambda r: r.content["metrics"].update(loss=float("nan")), client=sizes)
-    strategy = RobustFedAvg(f=1, train_metrics_aggr_fn=callback, evaluate_metrics_aggr_fn=callback)
-    result = strategy.start(grid, record(FLOATS), 1)
-    assert result.evaluate_metrics_clientapp[1]["count"] == len(NODES) - 1
-    assert seen == [[np.mean(sorted(NODES)[1:-1])] * 6] * 2
-
-
 @pytest.mark.parametrize("dtype", ["uint32", "int8", "bool", "uint64"])
 def test_integer_buffers_keep_their_dtype_and_every_bit(dtype):
     count = np.array([True] if dtype == "bool" else [np.iinfo(dtype).max - 1], dtype)
@@ -106,15 +87,63 @@ def test_sgd_steps_against_the_gradient_and_takes_buffers_as_they_come():
     assert (result["x"].tolist(), result["scale"].tolist()) == ([-3, 6], [7])
 
 
-def test_a_step_that_overflows_is_not_taken():
-    start = record({"x": np.float16([60000])})
-    strategy = RobustFedAvg(f=1, server_lr=1e4)
+@pytest.mark.parametrize("aggregator", ["median", "centered_clipping(1e4)"])
+def test_a_step_that_overflows_is_not_taken_and_leaves_no_trace(aggregator):
+    def train(changes):
+        def client(message):
+            change = changes[message.content["config"]["server-round"] - 1]
+            x = message.content["arrays"]["x"].numpy() + np.float16(change)
+            return Message(RecordDict({"arrays": record({"x": x})}), reply_to=message)
 
-    def client(message):
-        return Message(RecordDict({"arrays": record({"x": np.float16([60064])})}), reply_to=message)
+        options = {"server_lr": 100, "server_momentum": 0.5, "fraction_evaluate": 0}
+        strategy = RobustFedAvg(f=1, aggregator=aggregator, **options)
+        start = record({"x": np.float16([0])})
+        arrays = strategy.start(TrustingGrid(client=client), start, len(changes)).arrays
+        state = {k: v.tolist() for k, v in strategy.state_dict().items() if k != "rule.round"}
+        return arrays, state
 
-    assert strategy.start(TrustingGrid(client=client), start, 1).arrays == start
-    assert strategy.last.outcome == "overflow"
+    assert train([1, 2000, 2]) == train([1, 2]) == train([2000, 1, 2, 2000])
+    with pytest.raises(InputError, match="overflowed"):
+        train([2000])
+
+
+STATEFUL = {"f": 1, "aggregator": "centered_clipping(0.001)", "server_momentum": 0.9}
+
+
+def test_a_second_start_is_a_new_run_unless_state_is_loaded():
+    def train(strategy, start, rounds):
+        return strategy.start(TrustingGrid(), start, rounds).arrays
+
+    strategy, start = RobustFedAvg(**STATEFUL), record(FLOATS)
+    half = train(strategy, start, 2)
+    assert train(strategy, start, 2) == half
+    strategy.load_state_dict(strategy.state_dict())
+    assert train(strategy, half, 2) == train(RobustFedAvg(**STATEFUL), start, 4)
+
+
+def test_strategies_that_share_an_aggregator_share_no_state():
+    shared = make_aggregator(STATEFUL["aggregator"], f=1)
+    first, second = (
+        RobustFedAvg(f=1, aggregator=shared).start(TrustingGrid(), record(FLOATS), 2).arrays
+        for _ in range(2)
+    )
+    assert first == second and shared.state_dict().keys() == {"round"}
+
+
+def test_no_node_can_predict_buckets_or_samples_unless_a_seed_is_given():
+    def weights(strategy):
+        strategy.start(TrustingGrid(nodes=range(40)), record(FLOATS), 1)
+        return dict(zip(strategy.last.nodes, strategy.last.weights, strict=True))
+
+    def build(rule_seed=None, **options):
+        rule = make_aggregator("bucketing+median", f=1, seed=rule_seed)
+        return RobustFedAvg(f=1, aggregator=rule, fraction_evaluate=0, **options)
+
+    assert len({build().aggregator.seed for _ in range(3)} | {0}) == 4
+    assert weights(build(0)) == weights(build(0)) != weights(build(1))
+    assert weights(build(seed=5)) == weights(build(seed=5))
+    sampling = build(fraction_train=0.5)
+    assert weights(sampling).keys() != weights(sampling).keys()
 
 
 def test_mistakes_are_named():

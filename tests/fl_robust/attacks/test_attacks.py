@@ -9,6 +9,7 @@ from fl_robust import ALIE, ATTACKS, InputError, make_aggregator, make_attack
 from tests.fl_robust.cases import uneven
 
 NAMES = sorted(name for name in ATTACKS if ATTACKS[name].__module__.startswith("fl_robust."))
+NAMES.remove("label_flip")  # it acts on labels, and not on updates
 X = uneven(20, 30)
 MU, SIGMA = X.mean(0), X.std(0, ddof=1)
 
@@ -27,7 +28,6 @@ MU, SIGMA = X.mean(0), X.std(0, ddof=1)
         ("mimic(7)", X[7]),
         ("median_copy", np.median(X, axis=0)),
         ("bf", -X[:5]),
-        ("label_flip", X[:5]),
     ],
 )
 def test_definition(spec, expected):
@@ -59,7 +59,7 @@ def test_shape_kind_and_ownership(name, dtype):
 @pytest.mark.parametrize("value", [0, 3])
 def test_equal_honest_rows_give_finite_rows(spec, value):
     rows = make_attack(spec, 2, aggregator="nnm+median")(np.full((6, 4), value, np.float32))
-    assert np.isfinite(rows).all() == (spec != "nonfinite")
+    assert np.isfinite(rows).all() == (spec not in ("nonfinite", "silent"))
 
 
 @pytest.mark.parametrize("name", [*NAMES, "mimic(spread)"])
@@ -83,6 +83,19 @@ def test_gaussian_noise_is_keyed_by_seed_round_and_client():
 def test_nonfinite():
     assert_array_equal(make_attack("nonfinite", 1)(X[:, :4]), [[np.nan, np.inf, -np.inf, np.nan]])
     assert np.isnan(make_attack("nonfinite(nan)", 2)(X)).all()
+
+
+@pytest.mark.parametrize("spec", ["label_flip", "noisy(label_flip, 0)"])
+def test_labels_cannot_be_flipped_in_updates(spec):
+    attack, x = make_attack(spec, 5), torch.tensor(X)
+    with pytest.raises(InputError, match="acts on the training labels"):
+        attack(X)
+    assert torch.equal(attack.craft(x), x[:5])  # as a client does, after training on other labels
+
+
+def test_a_sleeper_falls_silent_when_it_wakes():
+    attack = make_attack("sleeper(noisy(silent), 2)", 1)
+    assert [attack.is_silent(round_) for round_ in (1, 2, 3)] == [False, False, True]
 
 
 def test_only_label_flip_relabels():

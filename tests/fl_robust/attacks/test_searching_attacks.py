@@ -66,11 +66,15 @@ def test_searching_leaves_the_defence_as_it_was():
     torch.testing.assert_close(aggregator.state_dict(), before, rtol=0, atol=0)
 
 
-def test_too_few_rows_are_padded_as_a_server_would():
-    x, aggregator = torch.tensor(uneven(4, 9)), make_aggregator("multi_krum", 2)
-    attack = make_attack("optimal_alie", 2, aggregator=aggregator)
-    padded = torch.cat([x, attack.craft(x, count=1, ids=[0, 2, 3, 6]), torch.zeros(2, 9)])
-    assert aggregator.probe(padded).weights[4] > 0
+@pytest.mark.parametrize("honest", [2, 3, 4])
+def test_in_a_thin_round_the_search_is_against_the_stand_in(honest):
+    x, aggregator = torch.tensor(uneven(honest, 9)), make_aggregator("multi_krum", 2)
+
+    def harm(spec):
+        sent = make_attack(spec, 2, aggregator=aggregator).craft(x)
+        return (aggregator.for_replies(honest + 2)(torch.cat([x, sent])) - x.mean(0)).norm()
+
+    assert harm("optimal_alie") >= 0.99 * max(harm(f"alie({z})") for z in range(-9, 10))
 
 
 def test_an_adaptive_attack_needs_the_defence():

@@ -12,6 +12,7 @@ from tests.simulations.runs import results, run, table, use_messages
         {"attack": "alie", "drop_rate": 0.6},
         {"attack": "fang", "clients": 11, "clients_per_round": 7},
         {"attack": "nonfinite", "drop_rate": 0.2},
+        {"attack": "sleeper(silent, 4)", "drop_rate": 0.2},
         {"attack": "label_flip", "momentum": 0, "batch_size": 0},
         {"attack": "bf", "algorithm": "fedavg", "local_steps": 2},
         {"attack": "ipm", "algorithm": "fedavg", "server_momentum": 0.5, "drop_rate": 0.2},
