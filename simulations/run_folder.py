@@ -5,8 +5,9 @@ import json
 import os
 import re
 import tomllib
+import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,9 @@ import tomli_w
 
 from fl_robust.errors import InputError
 from simulations.config import Experiment
+from simulations.data.settings import split_reference
 from simulations.files import csv_text, replacing, write_json, write_text
+from simulations.run_logs import Extent, cut_back, extent_of, plain_text
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +27,9 @@ FORMAT = 1
 EXPERIMENT, SUMMARY, CHECKPOINT = "experiment.toml", "summary.json", "checkpoint.safetensors"
 MODEL, CLIENTS, PREPROCESSING = "model.safetensors", "clients.csv", "preprocessing.json"
 METRICS, WEIGHTS, INCIDENTS = LOGS = "metrics.csv", "weights.csv", "incidents.csv"
+CODE, SITE_DATA = "code_fingerprints", "site_fingerprints"
+INPUT_KEYS = ("format", "data_fingerprint", CODE, SITE_DATA)
+"""The summary's keys that say what a run was begun with."""
 _RESULTS = (
     CHECKPOINT,
     MODEL,
@@ -45,6 +51,41 @@ class Checkpoint:
 
     def under(self, prefix: str) -> dict[str, "Tensor"]:
         return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What must not change while a run goes on. Its summary holds it."""
+
+    data: str
+    """Of the data, and of the Python files that the experiment names."""
+    code: dict[str, str] = field(default_factory=dict)
+    """Of each piece of the user's code, by what to call it."""
+
+    def values(self) -> dict[str, Any]:
+        return {"data_fingerprint": self.data} | ({CODE: self.code} if self.code else {})
+
+    def change_since(self, summary: Mapping[str, Any]) -> str | None:
+        """Name something that is not as it was."""
+        unlike = summary["data_fingerprint"] != self.data
+        return changed_code(summary, self.code) or ("The data or code" if unlike else None)
+
+
+def changed_code(summary: Mapping[str, Any], code: Mapping[str, str]) -> str | None:
+    """Name a piece of code that is not as a summary has it. Older summaries have none."""
+    stored = summary.get(CODE, code)
+    label = next(
+        (label for label in (*stored, *code) if stored.get(label) != code.get(label)), None
+    )
+    return label and re.sub("^the ", "The ", label)
+
+
+def code_files(experiment: Experiment) -> list[Path]:
+    """Return the Python files that an experiment names, beyond the one that gives its data."""
+    named = (experiment.model, experiment.loss, experiment.metric)
+    references = filter(None, (split_reference(text or "") for text in named))
+    paths = (*experiment.plugins, *(reference[0] for reference in references))
+    return [Path(path).expanduser() for path in paths]
 
 
 def folder_name(experiment: Experiment) -> str:
@@ -80,9 +121,11 @@ class RunFolder:
             raise InputError(f"{path} is not a run's summary. Choose another --out.") from None
         if newer:
             raise InputError(f"{self.path} was written by a newer fl-robust. Upgrade to read it.")
+        if summary.get("padded_rounds"):  # whatever the release that wrote it claimed
+            summary["guaranteed"] = False
         return summary
 
-    def check_owner(self, experiment: Experiment, fingerprint: str) -> None:
+    def check_owner(self, experiment: Experiment, fingerprint: Fingerprint) -> None:
         """Refuse a folder that holds anything but this experiment's results."""
         summary, advice = self.summary(), "Choose another --out."
         if summary is None:
@@ -101,8 +144,8 @@ class RunFolder:
                 f"{self.path} holds another experiment: its {key} is {theirs[key]!r}, "
                 f"not {ours[key]!r}. {advice}"
             )
-        if summary["data_fingerprint"] != fingerprint:
-            raise InputError(f"The data or code has changed since {self.path} was begun. {advice}")
+        if what := fingerprint.change_since(summary):
+            raise InputError(f"{what} has changed since {self.path} was begun. {advice}")
 
     def finished(self, experiment: Experiment) -> dict[str, Any] | None:
         """Return the summary if nothing is left to do for `experiment`."""
@@ -113,32 +156,65 @@ class RunFolder:
             return summary if summary["rounds"] <= experiment.rounds else None
         return summary if summary["rounds"] == experiment.rounds else None
 
-    def begin(self, experiment: Experiment, fingerprint: str, lengths: Mapping[str, int]) -> None:
-        """Mark the run as under way, and cut its logs back to `lengths`, its checkpoint's."""
-        for name, length in lengths.items():
-            if length and not (
-                (path := self.path / name).exists() and path.stat().st_size >= length
-            ):
-                raise InputError(f"{path} has lost rows. Restore it, or choose another --out.")
-        begun = {"format": FORMAT, "status": "unfinished", "data_fingerprint": fingerprint}
+    def is_whole(self, summary: Mapping[str, Any]) -> bool:
+        """Tell whether a finished run has the files that its checkpoint could restore."""
+        if (self.path / MODEL).exists():
+            self.check_model(summary)
+        return all((self.path / name).exists() for name in (MODEL, CLIENTS, PREPROCESSING))
+
+    def check_model(self, summary: Mapping[str, Any]) -> None:
+        """Refuse a model that is not the one which the summary describes."""
+        if self.model_digest() != summary["model_sha256"]:
+            raise InputError(
+                f"{self.path / MODEL} is not the model that the run saved. Move it away, and the "
+                "run's command restores it from the checkpoint."
+            )
+
+    def model_digest(self) -> str:
+        with (self.path / MODEL).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def begin(
+        self, experiment: Experiment, inputs: Mapping[str, Any], checkpoint: Checkpoint | None
+    ) -> None:
+        """Mark the run as under way with these `inputs`, and cut its logs back to a checkpoint."""
+        logs = {name: self._log_at(name, checkpoint) if checkpoint else b"" for name in LOGS}
+        begun = {"format": FORMAT, "status": "unfinished", **inputs}
         write_json(self.path / SUMMARY, (self.summary() or {}) | begun)
         write_text(self.path / EXPERIMENT, tomli_w.dumps(experiment.values()))
-        for name in LOGS:
-            with (self.path / name).open("ab") as file:
-                file.truncate(lengths.get(name, 0))
+        for name, text in logs.items():
+            if text:
+                with replacing(self.path / name) as temporary:
+                    temporary.write_bytes(text)
+            else:
+                (self.path / name).write_bytes(b"")
+
+    def _log_at(self, name: str, checkpoint: Checkpoint) -> bytes:
+        path, length = self.path / name, checkpoint.state["logs"][name]
+        if "extents" in checkpoint.state:
+            return cut_back(path, Extent(*checkpoint.state["extents"][name]))
+        text = plain_text(path)[:length]  # an older checkpoint has only the length in bytes
+        if len(text) < length or text[-1:] not in b"\n":
+            raise InputError(
+                f"{path} has lost rows or digits. Restore it, or choose another --out."
+            )
+        return text
 
     def append(self, name: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8", newline="") as file:
             file.write(csv_text(rows if file.tell() else [header, *rows]))
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        lengths = {}
+        lengths, extents = {}, {}
         for name in LOGS:
             with (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
                 lengths[name] = file.tell()
-        state = json.dumps({**checkpoint.state, "format": FORMAT, "logs": lengths})
-        self.save_tensors(CHECKPOINT, checkpoint.tensors, {"state": state})
+            extents[name] = extent_of((self.path / name).read_bytes())
+        logs = {"logs": lengths, "extents": extents}
+        state = json.dumps({**checkpoint.state, "format": FORMAT, **logs})
+        tensors = {key: tensor.contiguous().cpu() for key, tensor in checkpoint.tensors.items()}
+        self.save_tensors(CHECKPOINT, tensors, {"state": state, "crc32": _checksum(tensors, state)})
 
     def save_tensors(
         self, name: str, tensors: Mapping[str, "Tensor"], metadata: dict[str, str] | None = None
@@ -161,12 +237,28 @@ class RunFolder:
 
         path = self.path / CHECKPOINT
         if not path.exists():
-            if "model_sha256" in (self.summary() or {}):
+            summary = self.summary() or {}
+            if "model_sha256" in summary and summary["status"] != "diverged":
                 raise InputError(f"{path} is gone, so this run cannot go on. Choose another --out.")
             return None
         try:
             with safe_open(path, "pt") as file:
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-                return Checkpoint(tensors, json.loads(file.metadata()["state"]))
+                metadata = file.metadata()
+            # Older checkpoints have no checksum.
+            if "crc32" in metadata and metadata["crc32"] != _checksum(tensors, metadata["state"]):
+                raise ValueError("its contents do not match their checksum")
+            return Checkpoint(tensors, json.loads(metadata["state"]))
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}). Choose another --out.") from None
+
+
+def _checksum(tensors: Mapping[str, "Tensor"], state: str) -> str:
+    import torch
+
+    total = zlib.crc32(state.encode())
+    for key in sorted(tensors):
+        total = zlib.crc32(key.encode(), total)
+        if tensors[key].numel():
+            total = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"

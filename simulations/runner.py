@@ -1,7 +1,6 @@
 """One experiment, from its keys to its folder."""
 
 import contextlib
-import hashlib
 import importlib.metadata
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -13,7 +12,7 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from fl_robust import InputError, wire
-from simulations import parties, resources
+from simulations import definitions, parties, resources
 from simulations import run_folder as names
 from simulations.adversary import Adversary, Dropouts
 from simulations.config import Experiment
@@ -22,11 +21,11 @@ from simulations.engines.local import DirectGrid
 from simulations.engines.private import allow_messages
 from simulations.evaluation import Evaluator
 from simulations.files import csv_text, locked, write_json, write_text
+from simulations.fingerprints import fingerprint, registered
 from simulations.plan import Plan
-from simulations.run_folder import Checkpoint, RunFolder, folder_name
+from simulations.run_folder import Checkpoint, Fingerprint, RunFolder, folder_name
 from simulations.splitter import Splitter
 from simulations.training import Loop, OnRound
-from simulations.userfiles import split_reference
 from strategies.exchange import ExchangeGrid
 
 Summary = dict[str, Any]
@@ -76,7 +75,7 @@ class Run:
         """Train what is left to train. `grid` is that of a Flower runtime that is already up."""
 
         def train() -> Summary:
-            checkpoint = begin(self.folder, self.experiment, self._fingerprint)
+            checkpoint = begin(self.folder, self.experiment, self._fingerprint.values())
             describe(self.folder, self.plan)
             return self._on_engine(partial(self._train, checkpoint, on_round), grid)
 
@@ -191,21 +190,10 @@ def describe(folder: RunFolder, plan: Plan) -> None:
         write_json(folder.path / names.PREPROCESSING, data.preprocessing)
 
 
-def fingerprint(experiment: Experiment, data: str) -> str:
-    """Extend the data's fingerprint by the user's Python files that the experiment names."""
-    references = (
-        split_reference(v or "") for v in (experiment.model, experiment.loss, experiment.metric)
-    )
-    digest = hashlib.sha256(data.encode())
-    for path in (*experiment.plugins, *(reference[0] for reference in references if reference)):
-        digest.update(Path(path).read_bytes())
-    return digest.hexdigest()[:32]
-
-
 def complete(
     folder: RunFolder,
     experiment: Experiment,
-    fingerprint: str,
+    fingerprint: Fingerprint,
     train: Callable[[], Summary],
     *,
     report: bool,
@@ -214,7 +202,10 @@ def complete(
     with locked(folder.path):
         folder.check_owner(experiment, fingerprint)
         finished = folder.finished(experiment)
-        summary = train() if finished is None else finished
+        if finished and not folder.is_whole(finished):
+            finished = None
+        with definitions.running(registered(experiment)):
+            summary = finished or train()
         if report and (finished is None or not (folder.path / "report.html").exists()):
             from simulations.report import write_run_report
 
@@ -222,7 +213,7 @@ def complete(
     return summary
 
 
-def begin(folder: RunFolder, experiment: Experiment, fingerprint: str) -> Checkpoint | None:
+def begin(folder: RunFolder, experiment: Experiment, inputs: Summary) -> Checkpoint | None:
     """Open a sitting in a locked folder, and return the checkpoint to go on from."""
     done = (folder.summary() or {}).get("rounds", 0)
     checkpoint = folder.load_checkpoint() if done <= experiment.rounds else None
@@ -231,19 +222,18 @@ def begin(folder: RunFolder, experiment: Experiment, fingerprint: str) -> Checkp
             f"{folder.path} has already trained {done} rounds, past rounds = {experiment.rounds}. "
             "Raise rounds, or choose another --out."
         )
-    folder.begin(experiment, fingerprint, checkpoint.state["logs"] if checkpoint else {})
+    folder.begin(experiment, inputs, checkpoint)
     return checkpoint
 
 
 def finish(folder: RunFolder, figures: Summary, state: Mapping[str, Tensor]) -> Summary:
     """Save the model and then the summary, which marks the run as ended."""
     folder.save_tensors(names.MODEL, state)
-    with (folder.path / names.MODEL).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    digest = folder.model_digest()
     ours = ("fl-robust", "flwr", "torch", "numpy", "numba", "ray")
     versions = {name: _version(name) for name in ours}
     begun = folder.summary() or {}
-    kept = {key: begun[key] for key in ("format", "data_fingerprint")}
+    kept = {key: begun[key] for key in names.INPUT_KEYS if key in begun}
     write_json(
         folder.path / names.SUMMARY, kept | figures | {"model_sha256": digest, "versions": versions}
     )

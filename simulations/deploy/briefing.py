@@ -2,7 +2,8 @@
 
 import hashlib
 import importlib.metadata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,19 @@ from pydantic import BaseModel
 
 from fl_robust.errors import InputError
 from simulations.config import PLACEMENT_KEYS, Experiment
+from simulations.data.names import some
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.settings import split_reference
+from simulations.fingerprints import import_digests
+from simulations.imports import OUR_FOLDER, OURS, digest
 from simulations.roster import Roster
+from simulations.run_folder import code_files  # noqa: F401
 
 BRIEFING = "fl-robust.briefing"
 """The key of its record in a request."""
+
+SITE_DATA = "fl-robust.data"
+"""The key of the record in which each reply names the data that it came from."""
 
 SURVEY, PREPARE = "query.survey", "query.prepare"
 """Message types: describe your data, and get ready to train."""
@@ -35,25 +43,34 @@ class Briefing(BaseModel):
     keys: dict[str, Any]
     roster: Roster
     preprocessing: Preprocessing | None = None
+    imports: dict[str, dict[str, str]] = {}
+    """For each of `CODE_KEYS` that names a file, the digests of the modules that it imports."""
 
     @classmethod
     def of(
         cls, experiment: Experiment, roster: Roster, preprocessing: Preprocessing | None = None
     ) -> "Briefing":
         keys = {k: v for k, v in experiment.values().items() if k not in _SERVER_KEYS}
-        keys["data"] = Path(experiment.data).name
+        keys["data"], imports = Path(experiment.data).name, {}
         for key in CODE_KEYS:
             if reference := split_reference(keys.get(key, "")):
                 file = Path(reference[0])
-                keys[key] = f"{_digest(file)}/{file.name}:{reference[1]}"
-        return cls(version=_version(), keys=keys, roster=roster, preprocessing=preprocessing)
+                imports[key] = import_digests(file)
+                keys[key] = f"{digest(file)}/{file.name}:{reference[1]}"
+        return cls(
+            version=_version(),
+            keys=keys,
+            roster=roster,
+            preprocessing=preprocessing,
+            imports=imports,
+        )
 
     def experiment(self, code: Iterable[Path]) -> Experiment:
         """Return the experiment at a site, which runs no Python files but its own `code`."""
         if self.version != _version():
             raise Refusal(f"It has fl-robust {_version()}. Install the server's, {self.version}.")
         keys = {k: v for k, v in self.keys.items() if k not in _SERVER_KEYS}
-        own = {_digest(file): file for file in code}
+        own = {digest(file): file for file in code}
         for key in CODE_KEYS:
             if reference := split_reference(keys.get(key, "")):
                 file = Path(reference[0])
@@ -62,22 +79,23 @@ class Briefing(BaseModel):
                         f"It needs an exact copy of the server's {file.name}: "
                         f"start its node with --code {file.name}."
                     )
+                _check_imports(own[file.parent.name], self.imports.get(key, {}))
                 keys[key] = f"{own[file.parent.name]}:{reference[1]}"
         return Experiment.of(keys)
 
 
-def code_files(experiment: Experiment) -> list[Path]:
-    """Return the user's Python files that a site may need."""
-    references = (split_reference(getattr(experiment, key) or "") for key in CODE_KEYS)
-    return [Path(p) for p in (*experiment.plugins, *(ref[0] for ref in references if ref))]
+def _check_imports(file: Path, wanted: Mapping[str, str]) -> None:
+    own = import_digests(file, installed={name.partition(".")[0] for name in wanted})
+    if unlike := [name for name in wanted if own.get(name) != wanted[name]]:
+        raise Refusal(
+            f"It needs an exact copy of the server's module {some(unlike)}, "
+            f"which {file.name} imports."
+        )
 
 
-def _digest(file: Path) -> str:
-    try:
-        return hashlib.sha256(b"\n".join(file.read_bytes().splitlines())).hexdigest()
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
-
-
+@cache
 def _version() -> str:
-    return importlib.metadata.version("fl-robust")
+    """Return the release and a digest of its source, which may change while the number stays."""
+    files = sorted(file for name in OURS for file in (OUR_FOLDER / name).rglob("*.py"))
+    source = hashlib.sha256("".join(map(digest, files)).encode()).hexdigest()[:8]
+    return f"{importlib.metadata.version('fl-robust')}+{source}"

@@ -23,6 +23,7 @@ from simulations.deploy.server import Endpoint
 from simulations.deploy.sitting import Patience, Sitting
 from simulations.evaluation import Evaluate, Scores
 from simulations.files import csv_text, replacing, write_json, write_text
+from simulations.fingerprints import fingerprint
 from simulations.plan import Plan
 from simulations.roster import Roster
 from simulations.run_folder import Checkpoint, RunFolder, folder_name
@@ -66,7 +67,7 @@ class Deployment:
         experiment = experiment.model_copy(update=changes | ({} if drill else {"attack": "none"}))
         roster = Roster.of(experiment, len(self._keys))
         self._settle(experiment, roster, out, drill, patience, say)
-        self._fingerprint = runner.fingerprint(experiment, f"deployed on {list(self._keys)}")
+        self._fingerprint = fingerprint(experiment, f"deployed on {list(self._keys)}")
 
     def _settle(
         self,
@@ -132,9 +133,13 @@ class Deployment:
         _ = plan.layout  # a model that does not fit the data is refused here, and not by each site
         fitted = read_preprocessing(plan.data.preprocessing or {})
         sitting.grid.briefing = Briefing.of(self.experiment, self.roster, fitted)
+        if resuming:
+            sitting.grid.fingerprints = (self.folder.summary() or {}).get(names.SITE_DATA, {})
         rows = sitting.prepare(spare)
-        checkpoint = runner.begin(self.folder, self.experiment, self._fingerprint)
-        if checkpoint is None:
+        inputs = self._fingerprint.values() | {names.SITE_DATA: sitting.grid.fingerprints}
+        checkpoint = runner.begin(self.folder, self.experiment, inputs)
+        described = (self.folder.path / name for name in (names.CLIENTS, names.PREPROCESSING))
+        if checkpoint is None or not all(path.exists() for path in described):
             self._describe(plan, sites, rows)
         loop = self._loop(plan, sitting, checkpoint, on_round)
         figures = loop.run() | {"device": str(plan.device), "sites": sites, "drill": self.drill}
@@ -167,6 +172,9 @@ class Deployment:
             timeout=self._patience.timeout,
         )
         loop.on_round = _Watch(loop, sitting, on_round)
+        sitting.on_unscored = lambda site, kind, why: self.folder.append(
+            names.INCIDENTS, (), [(loop.round, site, kind, 0, f"in scoring: {why}")]
+        )
         if checkpoint:
             loop.resume(checkpoint)
         return loop

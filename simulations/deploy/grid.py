@@ -6,9 +6,12 @@ from typing import Any
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from simulations.deploy.briefing import BRIEFING, Briefing
+from simulations.deploy.briefing import BRIEFING, SITE_DATA, Briefing
 from simulations.deploy.sealing import seal, unseal
 from strategies.exchange import ExchangeGrid, guard
+from strategies.incidents import printable
+
+_OTHER_DATA = "Its data has changed since this run began. Restore it, or begin another run."
 
 
 class SiteGrid(ExchangeGrid):
@@ -17,11 +20,15 @@ class SiteGrid(ExchangeGrid):
     Args:
         keys: The sites' public keys by name, in the order of their places.
         briefing: It goes with each request, and may be replaced between them.
+
+    Attributes:
+        fingerprints: Of the data with which each site first answered. Later replies must match.
     """
 
     def __init__(self, grid: Grid, keys: Mapping[str, bytes], briefing: Briefing) -> None:
         super().__init__()
         self.names, self.briefing = list(keys), briefing
+        self.fingerprints: dict[str, str] = {}
         self._nodes, self._exchange = grid.get_nodes, guard(grid)
         self._places = {key: place for place, key in enumerate(keys.values())}
 
@@ -50,16 +57,20 @@ class SiteGrid(ExchangeGrid):
                 asked[online[place]], kind = message, message.metadata.message_type
                 sent.append(Message(sealed[id(content)], online[place], kind, group_id=str(place)))
         return [
-            _opened(reply, asked[reply.metadata.src_node_id])
+            self._opened(reply, asked[reply.metadata.src_node_id])
             for reply in self._exchange.send_and_receive(sent, timeout=timeout)
         ]
 
-
-def _opened(reply: Message, request: Message) -> Message:
-    if reply.has_error():
-        return Message(reply.error, reply_to=request)
-    try:
-        return Message(unseal(reply.content), reply_to=request)
-    except Exception as error:
-        reason = f"its reply could not be read: {type(error).__name__}: {error}"
-        return Message(Error(0, reason), reply_to=request)
+    def _opened(self, reply: Message, request: Message) -> Message:
+        if reply.has_error():
+            return Message(reply.error, reply_to=request)
+        try:
+            content, site = unseal(reply.content), self.names[request.metadata.dst_node_id]
+            if SITE_DATA in content:
+                data = printable(content.pop(SITE_DATA)["fingerprint"], 64)
+                if self.fingerprints.setdefault(site, data) != data:
+                    return Message(Error(0, _OTHER_DATA), reply_to=request)
+            return Message(content, reply_to=request)
+        except Exception as error:
+            reason = f"its reply could not be read: {type(error).__name__}: {error}"
+            return Message(Error(0, reason), reply_to=request)

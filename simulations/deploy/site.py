@@ -21,7 +21,7 @@ from simulations.data.loading import load_data
 from simulations.data.prepared import data_of
 from simulations.data.settings import built_in_name, split_reference
 from simulations.deploy import survey
-from simulations.deploy.briefing import BRIEFING, PREPARE, SURVEY, Briefing, Refusal
+from simulations.deploy.briefing import BRIEFING, PREPARE, SITE_DATA, SURVEY, Briefing, Refusal
 from simulations.deploy.sealing import seal, unseal
 from simulations.evaluation import Evaluator
 from simulations.plan import Plan
@@ -102,7 +102,10 @@ class Site:
         if self._seat is None or self._seat.key != key:
             self._seat = None  # so that two runs' data are never in memory together
             self._seat = self._join(Briefing.model_validate_json(text), key)
-        return self._seat.answer(message)
+        answer = self._seat.answer(message)
+        if not isinstance(answer, Error):
+            answer[SITE_DATA] = ConfigRecord({"fingerprint": self._seat.fingerprint})
+        return answer
 
     def _join(self, briefing: Briefing, key: tuple[int, str, str]) -> "_Seat":
         experiment, roster, place = briefing.experiment(self.code), briefing.roster, int(key[1])
@@ -142,6 +145,7 @@ class _Seat:
 
     def __init__(self, key: tuple[int, str, str], plan: Plan, client: Client) -> None:
         self.key, self._plan, self._evaluate = key, plan, Evaluator(plan)
+        self.fingerprint = plan.data.fingerprint
         self._app = make_client_app(lambda context: client)
         self._context = Context(key[0], 0, {}, RecordDict(), {})
 

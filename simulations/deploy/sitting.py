@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from simulations.deploy.briefing import PREPARE, SURVEY
 from simulations.deploy.grid import SiteGrid
 from simulations.evaluation import Scores
 from simulations.plan import Plan
+from simulations.run_folder import INCIDENTS
+from strategies.incidents import Report
 from strategies.metrics import aggregate_metrics
 from strategies.screen import attribute
 
@@ -43,6 +45,9 @@ class Sitting:
     say: Callable[[str], None]
     check: Callable[[], None] = lambda: None
     """Raises if waiting has become pointless."""
+    on_unscored: Report = lambda *fault: None
+    """Is told of each site whose scores are missing or left out."""
+    _scored: bool = False
 
     def gather(self, wanted: int, needed: int) -> None:
         """Wait until `wanted` sites are connected. When time is up, `needed` will do."""
@@ -92,13 +97,23 @@ class Sitting:
         return {place: count for place, count in rows.items() if type(count) is int and count > 0}
 
     def scores(self, plan: Plan, model: Parts, *, final: bool) -> Scores:
-        """Return each score on the sites' own rows, averaged without its f lowest and highest."""
+        """Return each score on the sites' own rows, averaged without its f lowest and highest.
+
+        A run neither begins nor ends with too few sites that can score its model.
+        """
         arrays, config = wire.write(plan.layout, model), ConfigRecord({"final": final})
         content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config})
-        places = range(plan.roster.honest)
-        contents, _ = self._ask(places, MessageType.EVALUATE, content, self.patience.timeout)
+        sites, timeout = len(self.grid.names), self.patience.timeout
+        contents = self._ask(MessageType.EVALUATE, content, timeout, self.on_unscored)
+        f = max(0, plan.roster.f - plan.roster.attackers)  # a drill's attackers give no scores
+        if (final or not self._scored) and len(contents) < min(f + 1, sites):
+            raise ConnectionError(
+                f"Only {len(contents)} of the {sites} sites could score the model. See "
+                f"{INCIDENTS} in the run's folder, and what their nodes have printed."
+            )
+        self._scored = True
         found: Any = aggregate_metrics(
-            contents, f=plan.roster.f, size_key="", callback=None, report=lambda *fault: None
+            contents, f=f, size_key="", callback=None, report=self.on_unscored
         )
         names = ["train_loss", "test_loss", "test_accuracy"]
         names.append("worst_class_accuracy" if plan.data.classes else "test_rmse")
@@ -106,15 +121,21 @@ class Sitting:
         return {name: (found or {}).get(name) for name in names}
 
     def _ask_all(self, kind: str) -> tuple[dict[int, RecordDict], dict[int, str]]:
-        return self._ask(range(len(self.grid.names)), kind, RecordDict(), self.patience.wait)
+        faults: dict[int, str] = {}
+        contents = self._ask(
+            kind,
+            RecordDict(),
+            self.patience.wait,
+            lambda place, _, why: faults.update({place: why}),
+        )
+        return contents, faults
 
     def _ask(
-        self, places: Iterable[int], kind: str, content: RecordDict, timeout: float
-    ) -> tuple[dict[int, RecordDict], dict[int, str]]:
-        requests, faults = {place: Message(content, place, kind) for place in places}, {}
+        self, kind: str, content: RecordDict, timeout: float, report: Report
+    ) -> dict[int, RecordDict]:
+        requests = {place: Message(content, place, kind) for place in range(len(self.grid.names))}
         replies = self.grid.send_and_receive(requests.values(), timeout=timeout)
-        contents = attribute(requests, replies, lambda place, _, why: faults.update({place: why}))
-        return contents, faults
+        return attribute(requests, replies, report)
 
     def _judge(self, faults: dict[int, str], spare: int) -> None:
         lines = [f"{self.grid.names[place]} is not ready. {faults[place]}" for place in faults]

@@ -12,8 +12,10 @@ from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
 from simulations.data.settings import DataSettings
+from simulations.fingerprints import code_digests, fingerprint
 from simulations.roster import Roster
-from simulations.runner import Run, fingerprint
+from simulations.run_folder import changed_code
+from simulations.runner import Run
 from simulations.sweep.folder import Outcome, SweepFolder
 from simulations.sweep.grid import Cell
 from simulations.sweep.sources import files_of
@@ -89,11 +91,26 @@ def check_unchanged(folder: SweepFolder, touched: set[str], load: Loader) -> Non
             continue
         if all(Path(path).exists() for path in paths) and (summary := run.summary()):
             seen.add(kind)
-            if summary["data_fingerprint"] != fingerprint(experiment, load(experiment).fingerprint):
-                raise InputError(
-                    f"{min(changed)} has changed since the runs in {folder.path} were made. "
-                    "Choose another --out."
-                )
+            now = fingerprint(experiment, load(experiment).fingerprint)
+            if summary["data_fingerprint"] != now.data:
+                raise _changed(min(changed), folder)
+
+
+def check_code(folder: SweepFolder, cells: Iterable[Cell]) -> None:
+    """Refuse to mix results from before and after a change to any of the user's code."""
+    begun, known = folder.begun(), dict[tuple, dict[str, str]]()
+    for cell in (cell for cell in cells if cell.name in begun):
+        e = cell.experiment
+        if (key := (e.plugins, e.model, e.loss, e.metric, e.aggregator, e.attack)) not in known:
+            known[key] = code_digests(e)
+        if known[key] and (what := changed_code(folder.run(cell.name).summary() or {}, known[key])):
+            raise _changed(what, folder)
+
+
+def _changed(what: str, folder: SweepFolder) -> InputError:
+    return InputError(
+        f"{what} has changed since the runs in {folder.path} were made. Choose another --out."
+    )
 
 
 def survey(

@@ -14,6 +14,7 @@ from simulations.run_folder import (
     CHECKPOINT,
     CLIENTS,
     EXPERIMENT,
+    INPUT_KEYS,
     LOGS,
     MODEL,
     PREPROCESSING,
@@ -49,6 +50,11 @@ class SweepFolder:
         """Return the names of the runs that have saved anything, in the present grid or not."""
         saved = (self.path.glob(f"{RUNS}/*/{name}") for name in (CHECKPOINT, MODEL))
         return {path.parent.name for paths in saved for path in paths}
+
+    def lost_models(self, cells: Iterable[Cell]) -> set[str]:
+        """Return the names of the runs that have a checkpoint, but no model."""
+        paths = (self.run(cell.name).path for cell in cells)
+        return {p.name for p in paths if not (p / MODEL).exists() and (p / CHECKPOINT).exists()}
 
     def clear_false_starts(self, cells: Iterable[Cell]) -> None:
         """Empty the folders of runs that saved nothing, so that mended code may run in them."""
@@ -168,7 +174,7 @@ def default_folder(sweep: Sweep) -> Path:
 
 def rows_of(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Row]:
     """Return a row for each cell, all with the same keys."""
-    hidden = ("format", "versions", "data_fingerprint", "status", "reason")
+    hidden = (*INPUT_KEYS, "versions", "status", "reason")
     figures = dict.fromkeys(k for outcome in outcomes.values() for k in outcome if k not in hidden)
     # A swept `rounds` is what was asked for. A run that diverged trained fewer.
     columns = {f"{key}_reached" if key in sweep.keys else key: key for key in figures}

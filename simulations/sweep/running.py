@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from fl_robust.errors import InputError
+from simulations.data.settings import split_reference
 from simulations.files import locked
+from simulations.run_folder import CODE
 from simulations.sweep.folder import (
     ENDED,
     REPORT,
@@ -90,8 +92,13 @@ class _Sitting:
         known, now = (folder.manifest() or {}).get("sources", {}), stamps(sweep.cells)
         touched = {path for path in now if known.get(path, now[path]) != now[path]}
         self.sources = known | now
+        # What a function reads or imports shows only in the data that it returns.
+        touched |= {r[0] for cell in sweep.cells if (r := split_reference(cell.experiment.data))}
+        own_code = any(CODE in outcome for outcome in self.outcomes.values())
+        self.outcomes |= {name: {"status": "pending"} for name in folder.lost_models(sweep.cells)}
         left = [cell for cell in sweep.cells if self.outcomes[cell.name]["status"] not in ENDED]
-        if not touched and all(self.outcomes[c.name]["status"] == "impossible" for c in left):
+        idle = all(self.outcomes[cell.name]["status"] == "impossible" for cell in left)
+        if idle and not (touched or own_code):
             return
         self._check_rounds(left)
 
@@ -102,6 +109,7 @@ class _Sitting:
             choose_device(sweep.base.device)
         self.load = checks.Loader()
         checks.check_names(sweep.cells)
+        checks.check_code(folder, sweep.cells)
         checks.check_unchanged(folder, touched, self.load)
         problems, self.run_bytes = checks.survey(folder, left, self.load)
         self.outcomes |= {cell.name: {"status": "pending"} for cell in left} | problems

@@ -6,21 +6,15 @@ from pathlib import Path
 
 from simulations.config import Experiment
 from simulations.data.settings import built_in_name, split_reference
+from simulations.run_folder import code_files
 from simulations.sweep.grid import Cell
-
-
-def code_files(experiment: Experiment) -> list[str]:
-    """Return the Python files that a run loads, beyond the one that gives its data."""
-    named = (experiment.model, experiment.loss, experiment.metric)
-    references = (split_reference(text or "") for text in named)
-    return [*experiment.plugins, *(reference[0] for reference in references if reference)]
 
 
 def files_of(experiment: Experiment) -> list[str]:
     """Return all the files and folders that an experiment names."""
     data = (split_reference(experiment.data) or [experiment.data])[0]
     named = (None if built_in_name(data) else data, experiment.test_data, experiment.preprocessing)
-    return [*filter(None, named), *code_files(experiment)]
+    return [*filter(None, named), *map(str, code_files(experiment))]
 
 
 def stamps(cells: Iterable[Cell]) -> dict[str, str]:

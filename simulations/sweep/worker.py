@@ -15,11 +15,10 @@ from simulations.data.dataset import Data
 from simulations.files import replacing, write_json
 from simulations.parties import choose_device
 from simulations.resources import TooLarge
-from simulations.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY
+from simulations.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY, code_files
 from simulations.runner import Run
 from simulations.splitter import Splitter
 from simulations.sweep.folder import Outcome
-from simulations.sweep.sources import code_files
 
 Files = dict[str, bytes]
 
@@ -34,7 +33,7 @@ def prepare(
 ) -> Run | Outcome:
     """Return the run, checked and ready, or else why there is none."""
     for file in code_files(experiment):
-        if not Path(file).is_file():
+        if not file.is_file():
             return failure(f"There is no file {file}. Each machine needs it at that path.")
     try:
         choose_device(experiment.device)

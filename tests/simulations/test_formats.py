@@ -16,8 +16,11 @@ FORMATS = Path(__file__).with_name("formats")
 
 
 @pytest.mark.parametrize("stored", sorted(FORMATS.glob("run-*")), ids=lambda p: p.name)
-def test_a_stored_run_is_reported_and_goes_on(stored, tmp_path):
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+def test_a_stored_run_is_reported_and_goes_on(stored, newline, tmp_path):
     old, new = shutil.copytree(stored, tmp_path / "old"), tmp_path / "new"
+    for file in old.glob("*.csv"):
+        file.write_bytes(file.read_bytes().replace(b"\n", newline))
     assert run_experiment(load_experiment(old / "experiment.toml"), old)["rounds"] == 7
     assert "centered_clipping" in (old / "report.html").read_text()
     longer = load_experiment(old / "experiment.toml", ["rounds=12"])

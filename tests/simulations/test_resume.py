@@ -1,14 +1,17 @@
 import errno
 import random
+import re
 import shutil
 import subprocess
 import time
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from fl_robust import InputError
 from simulations.files import locked
+from simulations.run_folder import LOGS
 from simulations.runner import Run
 from tests.simulations.runs import COMMAND, command, results, run, small, wait_for, words
 
@@ -132,3 +135,84 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
     (tmp_path / "checkpoint.safetensors").write_bytes(b"\0" * 20)
     with pytest.raises(InputError, match="is damaged"):
         run(tmp_path)
+
+
+def test_a_change_to_any_byte_of_a_checkpoint_is_found_or_harmless(tmp_path):
+    run(tmp_path / "whole", rounds=3)
+    run(tmp_path / "start", rounds=2)
+    whole, generator = (tmp_path / "start/checkpoint.safetensors").read_bytes(), random.Random(0)
+    places = [*generator.sample(range(2000), 8), *generator.sample(range(len(whole)), 8)]
+    for place in [*places, whole.index(b'2, \\"seconds'), len(whole) - 1]:
+        folder = shutil.copytree(tmp_path / "start", tmp_path / "damaged", dirs_exist_ok=True)
+        damaged = whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
+        (folder / "checkpoint.safetensors").write_bytes(damaged)
+        before = contents(folder)
+        try:
+            run(folder, rounds=3)
+        except InputError as error:
+            assert "is damaged" in str(error) and contents(folder) == before
+        else:  # the checksum's own key
+            assert results(folder) == results(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "clients.csv", "preprocessing.json"])
+@pytest.mark.parametrize("keys", [{}, {"aggregator": "mean", "attack": "ipm(1e38)"}])
+def test_a_deleted_result_is_restored(tmp_path, name, keys):
+    summary, expected = run(tmp_path, **keys), results(tmp_path)
+    assert summary["status"] == ("diverged" if keys else "completed")
+    saved = (tmp_path / name).read_bytes()
+    (tmp_path / name).unlink()
+    assert run(tmp_path, **keys)["model_sha256"] == summary["model_sha256"]
+    assert results(tmp_path) == expected and (tmp_path / name).read_bytes() == saved
+
+
+def test_another_model_is_neither_passed_off_nor_overwritten(tmp_path):
+    run(tmp_path)
+    model = tmp_path / "model.safetensors"
+    model.write_bytes(changed := model.read_bytes()[:-40] + bytes(40))
+    with pytest.raises(InputError, match="not the model that the run saved"):
+        run(tmp_path)
+    assert model.read_bytes() == changed
+
+
+SAVED_AGAIN = {
+    "crlf": lambda text: text.replace(b"\n", b"\r\n"),
+    "cr": lambda text: text.replace(b"\n", b"\r"),
+    "bom": lambda text: b"\xef\xbb\xbf" + text,
+    "no last newline": lambda text: text.rstrip(),
+    "blank lines": lambda text: text.replace(b"\n", b"\n\n") + b",,,\n",
+    "fewer digits": lambda text: re.sub(rb"(\.\d{3})\d+", rb"\1", text),
+    "quoted": lambda text: re.sub(rb"[^,\n]+", rb'"\g<0>"', text),
+}
+
+
+@pytest.mark.parametrize("save", SAVED_AGAIN.values(), ids=SAVED_AGAIN)
+def test_logs_that_were_saved_again_go_on(tmp_path, save):
+    run(tmp_path / "whole", **STATEFUL[2])
+    run(tmp_path / "cut", rounds=7, **STATEFUL[2])
+    for name in LOGS:
+        (tmp_path / "cut" / name).write_bytes(save((tmp_path / "cut" / name).read_bytes()))
+    run(tmp_path / "cut", **STATEFUL[2])
+    for name in LOGS:
+        found, expected = (pd.read_csv(tmp_path / folder / name) for folder in ("cut", "whole"))
+        pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda lines: [line.replace(",", ";") for line in lines], "other columns or separators"),
+        (lambda lines: [f"{line},note" for line in lines], "other columns"),
+        (lambda lines: lines[:1] + lines[2:], "lost rows"),
+        (lambda lines: lines[:1] + lines[:0:-1], "their order"),
+        (lambda lines: [], "lost rows"),
+    ],
+)
+def test_a_log_that_was_edited_is_named_and_left_alone(tmp_path, edit, cause):
+    run(tmp_path, eval_every=1, rounds=5)
+    metrics = tmp_path / "metrics.csv"
+    metrics.write_text("\n".join(edit(metrics.read_text().splitlines())))
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=f"metrics.csv has .*{cause}"):
+        run(tmp_path, eval_every=1)
+    assert contents(tmp_path) == before

@@ -42,7 +42,9 @@ def test_neighbours_are_found_by_every_form_of_import(tmp_path):
 
 def test_two_folders_keep_their_own_neighbours(tmp_path):
     for name in "ab":
-        write(tmp_path / name, net="from utils import WHO", utils=f"WHO = {name!r}")
+        write(tmp_path / name, net="from utils import WHO", utils="from loose.who import WHO")
+        write(tmp_path / name, loose__in__who=f"from json import loads\nWHO = {name!r}")
+        (tmp_path / name / "json").mkdir()
     assert [load_object(f"{tmp_path}/{name}/net.py:WHO") for name in "ab"] == ["a", "b"]
 
 

@@ -71,7 +71,9 @@ def test_small_differences_between_large_rows_are_seen(spec):
 @pytest.mark.parametrize("d", [300, 50_000])
 def test_attacks_agree_with_the_cpu(name, d):
     x = torch.tensor(uneven(20, d)).float()
-    found, expected = (make_attack(name, 5, aggregator="nnm+cmls")(rows) for rows in (x.cuda(), x))
+    found, expected = (
+        make_attack(name, 5, aggregator="nnm+cmls").craft(rows) for rows in (x.cuda(), x)
+    )
     assert found.is_cuda
     assert_allclose(found.cpu(), expected, atol=0.2 if "optimal" in name else 1e-4)
 

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Error, Message, RecordDict
+from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 from fl_robust import InputError
@@ -209,6 +210,105 @@ def test_a_site_runs_only_the_code_that_it_was_given(federation, tmp_path):
     for name in NAMES:
         federation.start(name, [tmp_path / "copy.py"])
     assert federation.submit(model=model)["status"] == "completed"
+
+
+NET = """
+import torch
+from layers import Centred
+
+def build(in_features):
+    frozen = torch.nn.Linear(in_features, 16).requires_grad_(False)
+    return torch.nn.Sequential(frozen, Centred(), torch.nn.Linear(16, 2))
+"""
+LAYERS = """
+import torch
+
+class Centred(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(16))
+
+    def forward(self, x):
+        if self.training:
+            self.centre.lerp_(x.detach().mean(0), 0.1)
+        return x - self.centre
+"""
+
+
+@pytest.fixture
+def own_model(federation, tmp_path):
+    for folder in (tmp_path / name for name in ("code", *NAMES)):
+        folder.mkdir()
+        (folder / "net.py").write_text(NET)
+        (folder / "layers.py").write_text(LAYERS)
+        if folder.name in NAMES:
+            federation.start(folder.name, [folder / "net.py"])
+    return f"{tmp_path / 'code' / 'net.py'}:build"
+
+
+@pytest.mark.parametrize("keys", [{}, {"algorithm": "sgd", "local_steps": 1}, {"attack": "alie"}])
+def test_frozen_layers_and_own_buffers_train_score_and_resume(federation, own_model, keys):
+    keys, drill = federation.simulate(model=own_model, **keys), keys.get("attack")
+    federation.submit(drill=drill, **keys | {"rounds": 2})
+    for name in NAMES:
+        federation.start(name, federation.sites[name].code)
+    assert federation.submit(drill=drill, **keys)["train_loss"] > 0
+    run = federation.folder / "run"
+    torch.testing.assert_close(model_in(run), model_in(federation.folder / "simulated"))
+    assert load_file(run / "model.safetensors")["1.centre"].any()
+    assert not table(run / "incidents.csv")
+
+
+def test_a_site_needs_the_servers_version_of_what_the_model_imports(federation, own_model):
+    federation.submit("first", model=own_model)
+    for name in ("code", *NAMES[1:]):
+        (federation.folder / name / "layers.py").write_text(LAYERS.replace("0.1", "0.9"))
+    with pytest.raises(InputError, match=r"^east is not ready.* module layers, which net\.py"):
+        federation.submit(model=own_model)
+    (federation.folder / "east" / "layers.py").write_text(LAYERS.replace("0.1", "0.9"))
+    federation.submit(**federation.simulate(model=own_model))
+    torch.testing.assert_close(*(model_in(federation.folder / n) for n in ("run", "simulated")))
+
+
+def test_a_site_whose_table_was_replaced_is_named_and_left_out(federation, tmp_path):
+    def replace_table(name):
+        federation.edit(name, lambda rows: rows.assign(age=rows.age + 1))
+        federation.start(name)
+
+    federation.submit(rounds=2)
+    replace_table("north")
+    assert federation.submit(rounds=4)["refused_replies"] == 2
+    assert any(line.startswith("north is not ready. Its data has") for line in federation.said)
+    assert {row["client"] for row in table(tmp_path / "run" / "incidents.csv")} == {"1"}
+    replace_table("west")
+    with pytest.raises(InputError, match=r"(?s)north .* has changed.*west .* has changed"):
+        federation.submit(rounds=6)
+
+
+def test_sites_that_cannot_score_are_recorded_and_too_many_stop_the_run(federation, tmp_path):
+    def cannot_score(name):
+        site = federation.sites[name]
+        federation.sites[name] = lambda message: (
+            Message(Error(0, "no GPU left"), reply_to=message)
+            if message.metadata.message_type == "evaluate"
+            else site(message)
+        )
+
+    cannot_score("east")
+    assert federation.submit()["test_accuracy"] > 0.8
+    found = [(r["round"], r["client"], r["reason"]) for r in table(tmp_path / "run/incidents.csv")]
+    assert found == [(round_, "0", "in scoring: no GPU left") for round_ in "024"]
+    cannot_score("north")
+    cannot_score("south")
+    with pytest.raises(ConnectionError, match="Only 1 of the 4 sites could score"):
+        federation.submit("other")
+
+
+def test_a_silent_site_does_not_stall_the_others(federation):
+    federation.start("north", attack="silent")
+    summary = federation.submit(sites=NAMES[:3], rounds=8)
+    assert summary["test_accuracy"] > 0.85
+    assert (summary["padded_rounds"], summary["guaranteed"]) == (8, False)
 
 
 def test_false_scores_are_trimmed(federation):

@@ -1,0 +1,57 @@
+"""What a run's result depends on beside its keys: its data, and the user's code."""
+
+import hashlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from fl_robust import ATTACKS, PRE_AGGREGATORS, RULES
+from simulations.config import Experiment
+from simulations.definitions import digest_of
+from simulations.imports import OURS, digest, imported_files
+from simulations.run_folder import Fingerprint, code_files
+from simulations.userfiles import is_loaded_file, load_module
+
+
+def fingerprint(experiment: Experiment, data: str) -> Fingerprint:
+    """Return a run's fingerprint, given that of its data."""
+    named = hashlib.sha256(data.encode())
+    code = code_digests(experiment)
+    for file in code_files(experiment):
+        named.update(file.read_bytes())
+    return Fingerprint(named.hexdigest()[:32], code)
+
+
+def code_digests(experiment: Experiment) -> dict[str, str]:
+    """Return a digest of each piece of the user's code that a run uses, by what to call it."""
+    digests: dict[str, str] = {}
+    for file in dict.fromkeys(code_files(experiment)):
+        modules = {f"the module {name}": found for name, found in import_digests(file).items()}
+        for label, found in {file.name: digest(file), **modules}.items():
+            if found[:16] not in digests.setdefault(label, ""):  # two folders may share a name
+                digests[label] += found[:16]
+    return digests | {label: digest_of(own)[:16] for label, own in registered(experiment).items()}
+
+
+def import_digests(file: Path, installed: Collection[str] = ()) -> dict[str, str]:
+    """Return a digest of each of the user's modules that `file` imports, by its name."""
+    load_module(file)  # it may add to the import path
+    modules = sorted(imported_files(file.resolve(), installed).items())
+    return {name.lstrip("."): digest(path) for name, path in modules}
+
+
+def registered(experiment: Experiment) -> dict[str, Any]:
+    """Return the user's rules and attacks that the experiment names, but none of its files hold."""
+    found = {}
+    for spec, registries in (
+        (experiment.aggregator, (RULES, PRE_AGGREGATORS)),
+        (experiment.attack, (ATTACKS,)),
+    ):
+        for name in re.findall(r"\w+", spec.lower()):
+            for registry in (registry for registry in registries if name in registry):
+                module = registry[name].__module__
+                in_plugin = experiment.plugins and is_loaded_file(module)
+                if module.partition(".")[0] not in OURS and not in_plugin:
+                    found[f"the {registry.kind} {name}"] = registry[name]
+    return found
