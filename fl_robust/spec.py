@@ -3,6 +3,7 @@
 import ast
 import inspect
 import math
+import re
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,10 @@ from fl_robust.errors import InputError, unknown
 T = TypeVar("T")
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
+MOST_LEVELS = 50
+MOST_DIGITS = 100
+
+_LONG_NUMBER = re.compile(rf"[0-9]{{{MOST_DIGITS + 1}}}")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -35,13 +40,57 @@ def parse_spec(text: str) -> list[Call]:
     >>> [str(call) for call in parse_spec(" Bucketing(2, Strict=false) + median")]
     ['bucketing(2, strict=False)', 'median']
     """
+    shown = repr(text)[:200]
+    what = f"The spec {shown}"
+    check_limits(text, what)
     try:
-        return _stages(ast.parse(" ".join(text.split()), mode="eval").body)
-    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError):
+        tree = ast.parse(" ".join(text.split()), mode="eval").body
+        check_limits(tree, what)
+        return _stages(tree)
+    except InputError:
+        raise
+    except (RecursionError, MemoryError):  # how Python's parser says that its stack is full
+        raise too_deep(what) from None
+    except (SyntaxError, ValueError, TypeError, AttributeError):
         raise InputError(
-            f"Cannot read the spec {text!r}. Write name or name(value, key=value), "
+            f"Cannot read the spec {shown}. Write name or name(value, key=value), "
             "with each key once, and join stages with +."
         ) from None
+
+
+def check_limits(value: Any, what: str, level: int = 0) -> None:
+    """Refuse a parsed value that is too deep, or has too long a number, to print or compute with.
+
+    >>> check_limits({"seed": [10**100]}, "The file")
+    Traceback (most recent call last):
+    fl_robust.errors.InputError: The file has a number of over 100 digits. Shorten it.
+    """
+    if level > MOST_LEVELS:
+        raise too_deep(what)
+    parts: list[Any] = []
+    match value:
+        case int() if abs(value) >= 10**MOST_DIGITS:
+            raise too_long(what)
+        case str() if _LONG_NUMBER.search(value):
+            raise too_long(what)
+        case ast.Constant():
+            parts = [value.value]
+        case ast.AST():
+            parts = list(ast.iter_child_nodes(value))
+        case Mapping():
+            parts = list(value.values())
+        case list() | tuple():
+            parts = list(value)
+    for part in parts:
+        check_limits(part, what, level + 1)
+
+
+def too_deep(what: str) -> InputError:
+    return InputError(f"{what} is nested over {MOST_LEVELS} levels deep. Flatten it.")
+
+
+def too_long(what: str) -> InputError:
+    return InputError(f"{what} has a number of over {MOST_DIGITS} digits. Shorten it.")
 
 
 def _stages(node: ast.expr) -> list[Call]:

@@ -1,13 +1,18 @@
 """Experiments as text: TOML files, and KEY=VALUE overrides."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fl_robust.errors import InputError
+from fl_robust.spec import check_limits, too_deep, too_long
 from simulations.config import Experiment
 from simulations.data.settings import absolute_path, absolute_paths
+
+# tomllib's time and memory grow with the square of the number of parts in a key such as a.b.c.
+_DEEP_KEY = re.compile(r"(?:\.[\w\-\"' \t]++){500}")
 
 
 def load_experiment(file: Path | None = None, overrides: Iterable[str] = ()) -> Experiment:
@@ -21,7 +26,7 @@ def load_experiment(file: Path | None = None, overrides: Iterable[str] = ()) -> 
 def read_values(file: Path) -> dict[str, Any]:
     """Read a TOML file. The relative paths among its top-level keys are relative to it."""
     try:
-        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        values = parse_toml(file.read_text(encoding="utf-8-sig"), str(file))
     except OSError as error:
         raise InputError(f"Cannot read the experiment file {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -33,6 +38,22 @@ def read_values(file: Path) -> dict[str, Any]:
             "and a path with backslashes in single ones, as in data = 'data\\sites.csv'."
         ) from None
     return anchored(values, file.parent)
+
+
+def parse_toml(text: str, what: str) -> dict[str, Any]:
+    """Parse TOML within the limits on nesting and digits. Bad syntax is a `TOMLDecodeError`."""
+    if _DEEP_KEY.search(text):
+        raise too_deep(what)
+    try:
+        values = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except RecursionError:
+        raise too_deep(what) from None
+    except ValueError:  # Python's own limit on an integer's digits
+        raise too_long(what) from None
+    check_limits(values, what)
+    return values
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
@@ -47,7 +68,7 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"Cannot read {override!r}. Write KEY=VALUE, such as rounds=100.")
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
+            value = parse_toml(f"value = {text}", f"The value of {key}")["value"]
         except tomllib.TOMLDecodeError:
             value = text.strip() or None
         values[key] = value
@@ -61,6 +82,7 @@ def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         name = key.strip().lower().replace("-", "_")
         if name in result:
             raise InputError(f"The key {name} is given twice.")
+        check_limits(value, f"The value of {name}")
         if isinstance(value, str) and not value.isprintable() and name != "separator":
             raise InputError(
                 f"{name} = {value!r} holds a control character. Between double quotes a backslash "

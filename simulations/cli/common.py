@@ -1,5 +1,6 @@
 """What the subcommands share: their arguments, and the progress bar."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,7 +25,8 @@ Out = Annotated[
 
 def split_words(words: list[str] | None) -> tuple[Path | None, list[str]]:
     """Tell the experiment file, which comes first if there is one, from the overrides."""
-    if words and ("=" not in words[0] or Path(words[0]).is_file()):
+    # Unlike Path.is_file, this is false for a word that is too long to be a file's name.
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
         return Path(words[0]), words[1:]
     return None, words or []
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from fl_robust.errors import InputError
+
 BUILT_IN = ("digits", "mnist", "fashion_mnist", "svhn", "cifar10")
 
 
@@ -120,7 +122,10 @@ def split_reference(text: str) -> tuple[str, str] | None:
 
 def absolute_path(path: str, base: Path) -> str:
     """Anchor `path`, which may have been written on Windows, at `base`."""
-    return str((base / Path(path.replace("\\", "/")).expanduser()).resolve())
+    try:
+        return str((base / Path(path.replace("\\", "/")).expanduser()).resolve())
+    except RuntimeError as error:  # an unknown ~user, or links that form a loop
+        raise InputError(f"Cannot follow the path {path}: {error}") from None
 
 
 def absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:

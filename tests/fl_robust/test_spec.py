@@ -57,3 +57,22 @@ def test_mistakes_are_named(things, spec, message):
 def test_a_name_cannot_be_taken_over(things):
     with pytest.raises(InputError, match="is taken"):
         things.register("box")(dict)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("9" * 5000, "over 100 digits"),
+        ("9" * 400, "over 100 digits"),
+        ("0x" + "f" * 5000, "over 100 digits"),
+        ("-" * 10_000 + "1", "over 50 levels"),
+        ("[" * 100 + "]" * 100, "over 50 levels"),
+        ("1)" + "+box(1)" * 5000 + "+box(1", "over 50 levels"),
+        ("[" * 1000 + "]" * 1000, "Cannot read"),
+    ],
+    ids=lambda text: text[:15],
+)
+def test_a_spec_past_the_limits_is_refused_in_a_short_message(things, value, message):
+    with pytest.raises(InputError, match=message) as caught:
+        things.build(f"box(1, ratio={value})")
+    assert len(str(caught.value)) < 400

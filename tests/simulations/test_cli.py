@@ -7,7 +7,9 @@ from typer.testing import CliRunner
 
 from fl_robust import InputError
 from simulations.cli import app
+from simulations.cli.common import split_words
 from simulations.experiment_file import load_experiment
+from simulations.sweep import load_sweep
 from tests.simulations.runs import command
 
 
@@ -93,3 +95,46 @@ def test_a_sleeper_who_never_strikes_is_pointed_out(tmp_path, until, said):
     keys = ["model=logreg", "rounds=2", f"attack=sleeper(until={until})"]
     result = CliRunner().invoke(app, ["run", *keys, "--out", str(tmp_path)])
     assert result.exit_code == 0 and ("stay honest for all 2 rounds" in result.stdout) == said
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("[" * 1000 + "]" * 1000, "over 50 levels"),
+        ("[" * 100 + "]" * 100, "over 50 levels"),
+        ("{a=" * 1000 + "1" + "}" * 1000, "over 50 levels"),
+        ("{" + "a." * 100_000 + "a=1}", "over 50 levels"),
+        ("9" * 5000, "over 100 digits"),
+        ("9" * 101, "over 100 digits"),
+        ("0x" + "f" * 5000, "over 100 digits"),
+        (f"'cuda:{'9' * 5000}'", "over 100 digits"),
+    ],
+    ids=lambda text: text[:15],
+)
+def test_toml_past_the_limits_is_refused_wherever_it_is_written(tmp_path, value, message):
+    (tmp_path / "run.toml").write_text(f"seed = {value}")
+    (tmp_path / "sweep.toml").write_text(f"[sweep]\nseed = [0, {value}]")
+    for read in (
+        lambda: load_experiment(tmp_path / "run.toml"),
+        lambda: load_experiment(None, [f"seed={value}"]),
+        lambda: load_sweep(tmp_path / "sweep.toml"),
+        lambda: load_sweep(None, [f"seed=[0, {value}]"]),
+    ):
+        with pytest.raises(InputError, match=message):
+            read()
+
+
+def test_a_seed_of_128_bits_is_within_the_limits():
+    assert load_experiment(None, [f"seed={2**128}"]).seed == 2**128
+
+
+def test_the_first_word_is_a_file_only_if_it_can_be_one(tmp_path):
+    long = f"seed={list(range(2000))}"
+    assert split_words([long, "lr=1"]) == (None, [long, "lr=1"])
+    (file := tmp_path / "lr=1.toml").touch()
+    assert split_words([str(file), long]) == (file, [long])
+
+
+def test_a_path_in_nobodys_home_is_refused():
+    with pytest.raises(InputError, match="Cannot follow the path"):
+        load_experiment(None, ["data=~$patients.csv"])
