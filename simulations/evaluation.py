@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fl_robust.layout import Parts
-from simulations.models import build_metric, predicted_classes
+from simulations.models.objectives import build_metric, predicted
 from simulations.plan import Plan
 
 Scores = dict[str, float | None]
@@ -53,14 +53,13 @@ class Evaluator:
         outputs, y = self._predict(model, data.x_test[::step]).cpu(), data.y_test[::step]
         on_device = outputs.to(self._plan.device), y.to(self._plan.device)
         scores: Scores = {"test_loss": float(self._plan.learner.loss(*on_device))}
+        guesses = predicted(outputs, data.classes)
         if data.classes is None:
-            error = outputs.double().reshape(y.shape) - y.double()
+            error = guesses.double() - y.double()
             scores["test_accuracy"] = None
             scores["test_rmse"] = float(error.square().mean().sqrt()) * data.target_std
         else:
-            right = (predicted_classes(outputs) == y) & outputs.reshape(len(y), -1).isfinite().all(
-                1
-            )
+            right = (guesses == y) & outputs.reshape(len(y), -1).isfinite().all(1)
             counts = y.bincount()
             recall = y[right].bincount(minlength=len(counts)).double() / counts
             scores["test_accuracy"] = int(right.sum()) / len(y)

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from clients.learner import predicted_classes
 from fl_robust.errors import InputError
 from simulations.data.arrays import as_images
 from simulations.data.names import column_key
@@ -17,6 +16,7 @@ from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
 from simulations.data.settings import DataSettings
 from simulations.models import build_model
+from simulations.models.objectives import predicted
 from simulations.run_folder import MODEL, PREPROCESSING, RunFolder
 
 Saved = str | Path | dict[str, Any]
@@ -51,9 +51,9 @@ def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Tensor:
 def predictions(outputs: Tensor, preprocessing: Saved) -> list[Any]:
     """Return the classes that a model's outputs name, or its numbers in the target's units."""
     target = read_preprocessing(preprocessing).target
+    chosen = predicted(torch.atleast_1d(outputs.detach()), len(target.classes or ()))
     if target.classes is None:
-        return (outputs.detach().double().flatten() * target.std + target.mean).tolist()
-    chosen = predicted_classes(outputs.reshape(len(outputs), -1)[:, : len(target.classes)])
+        return (chosen.double() * target.std + target.mean).tolist()
     whole = all(re.fullmatch(r"0|-?[1-9][0-9]*", name) for name in target.classes)
     labels = [int(name) if whole else name for name in target.classes]
     return [labels[index] for index in chosen.tolist()]

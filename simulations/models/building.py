@@ -109,11 +109,14 @@ def _check_fit(model: nn.Module, data: Data, settings: DataSettings) -> None:
         raise InputError("The model has no parameter to train. Leave at least one unfrozen.")
     if not isinstance(result, Tensor):
         raise InputError(
-            f"The model returns {type(result).__name__}. Return one tensor of outputs."
+            f"The model returns {type(result).__name__}. Return one tensor of outputs, with "
+            "several heads side by side as torch.cat(heads, dim=1) puts them."
         )
     single = result.shape in ((2,), (2, 1))
     if data.classes is None:
-        fits, wanted = single or bool(settings.loss), "one number"
+        rows = result.shape[:1] == (2,) and result.numel() > 0
+        fits = single or (rows and bool(settings.loss))
+        wanted = "one number, or with a loss of your own a row that starts with it"
     elif _last_step(result) == "SigmoidBackward0" and single:
         raise InputError("The model ends in a sigmoid. Remove it, so that it returns a logit.")
     elif data.classes == 2 and single:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clients.learner import predicted_classes
 from clients.replica import Loss
 from simulations.data.dataset import Data
 from simulations.data.settings import DataSettings
@@ -27,6 +28,12 @@ def half_squared_error(outputs: Tensor, y: Tensor) -> Tensor:
     return torch.nn.functional.mse_loss(_widened(outputs).reshape(y.shape), _widened(y)) / 2
 
 
+def predicted(outputs: Tensor, classes: int | None) -> Tensor:
+    """Return each sample's class or number. Further outputs, such as a variance, don't count."""
+    outputs = outputs.reshape(len(outputs), -1)
+    return predicted_classes(outputs[:, :classes]) if classes else outputs[:, 0]
+
+
 def build_loss(settings: DataSettings, data: Data) -> Loss:
     """Return the function from a batch's outputs and targets to its mean loss."""
     if settings.loss is None:
@@ -43,7 +50,7 @@ def build_loss(settings: DataSettings, data: Data) -> Loss:
 
 
 def build_metric(settings: DataSettings, data: Data) -> Metric | None:
-    """Return the user's metric, if any. It sees a regression target in its own units."""
+    """Return the user's metric, if any. It sees a regression's prediction in the target's units."""
     if settings.metric is None:
         return None
     own = _own_function(settings.metric)
@@ -51,7 +58,9 @@ def build_metric(settings: DataSettings, data: Data) -> Metric | None:
     def metric(outputs: Tensor, y: Tensor) -> float:
         outputs, y = _aligned(outputs.detach().cpu(), y.cpu())
         if data.classes is None:
-            outputs, y = (part * data.target_std + data.target_mean for part in (outputs, y))
+            outputs, y = outputs.clone(memory_format=torch.contiguous_format), y.clone()
+            for values in predicted(outputs, None), y:  # views, scaled in place
+                values.mul_(data.target_std).add_(data.target_mean)
         with user_code("The metric"):
             return float(own(outputs, y))
 
@@ -74,7 +83,7 @@ def _aligned(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _is_one_each(outputs: Tensor) -> bool:
-    return outputs.ndim < 2 or outputs.shape[1] == 1
+    return outputs.shape[1:].numel() == 1
 
 
 def _widened(values: Tensor) -> Tensor:

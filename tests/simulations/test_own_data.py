@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from fl_robust import InputError
 from simulations.config import Experiment
 from simulations.data.loading import load_data
-from simulations.data.newrows import predictions, prepare
+from simulations.data.newrows import load_model, predictions, prepare
 from simulations.experiment_file import load_experiment
 from simulations.models import build_model
 from simulations.runner import run_experiment
@@ -86,3 +86,54 @@ def test_real_tables_train_well_past_their_commonest_class(
 ):
     experiment = Experiment.of(QUICK | keys | {"data": str(shared_data / "tabular" / name)})
     assert run_experiment(experiment, tmp_path, report=False)["test_accuracy"] > least
+
+
+HEADS = """
+import torch
+from torch import nn
+
+def build(in_features):
+    return nn.Linear(in_features, 2)
+
+def likelihood(outputs, y):
+    variance = nn.functional.softplus(outputs[:, 1]) + 0.5
+    return nn.functional.gaussian_nll_loss(outputs[:, 0], y, variance)
+
+def error(outputs, y):
+    assert outputs[:, 1].abs().max() < 100, "only the prediction is in the target's units"
+    return (outputs[:, 0] - y).square().mean().sqrt()
+
+def with_a_spare_output(in_features):
+    layer = nn.Linear(in_features, 3)
+    layer.bias.data[2] = 100
+    return layer
+
+def two_logits(outputs, y):
+    return nn.functional.cross_entropy(outputs[:, :2], y)
+"""
+
+
+def run_heads(folder, target, **functions):
+    (folder / "heads.py").write_text(HEADS)
+    for name, seed in ("train", 0), ("test", 1):
+        houses(300, seed).to_csv(folder / f"{name}.csv", index=False)
+    keys = {"data": f"{folder}/train.csv", "test_data": f"{folder}/test.csv", "target": target}
+    keys |= {key: f"{folder}/heads.py:{name}" for key, name in functions.items()}
+    experiment = Experiment.of(QUICK | keys | {"clients": 5, "partition": "iid"})
+    summary = run_experiment(experiment, folder / "run", report=False)
+    saved = folder / "run/preprocessing.json"
+    return summary, predictions(load_model(folder / "run")(prepare(houses(300, 1), saved)), saved)
+
+
+def test_a_mean_and_a_variance_head_are_scored_by_the_mean(tmp_path):
+    with pytest.raises(InputError, match="a loss of your own"):
+        run_heads(tmp_path, "price", model="build")
+    summary, prices = run_heads(tmp_path, "price", model="build", loss="likelihood", metric="error")
+    rmse = np.sqrt(np.mean((prices - houses(300, 1).price) ** 2))
+    assert [summary["test_rmse"], summary["test_metric"]] == pytest.approx([rmse] * 2, rel=1e-3)
+    assert rmse < 10_000
+
+
+def test_an_output_beyond_the_classes_is_no_class(tmp_path):
+    summary, found = run_heads(tmp_path, "garden", model="with_a_spare_output", loss="two_logits")
+    assert summary["test_accuracy"] == (found == houses(300, 1).garden).mean() > 0.8
