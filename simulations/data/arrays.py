@@ -2,42 +2,54 @@
 
 import math
 import zipfile
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fl_robust.errors import InputError
 from simulations.data.dataset import Rows, Source, check_size
+from simulations.data.formats import left_out
+from simulations.data.names import some
 from simulations.data.settings import DataSettings
+from simulations.data.unpacking import reading, unpacked_size, unpacking, zipped_size
 
 
 def read_npz(paths: list[Path], settings: DataSettings) -> Source:
     """Read `x` and `y`, or `x_train`, `y_train`, `x_test`, `y_test`. A second file is the test."""
-    parts = [_npz_parts(path, settings) for path in paths]
-    return array_source(parts[0][0], parts[1][-1] if parts[1:] else [*parts[0], None][1])
+    wanted = [slice(0, 1), slice(-1, None)] if paths[1:] else [slice(None)]
+    parts, unused = [], []
+    for path, splits in zip(paths, wanted, strict=True):
+        with reading(path.name, "If it is not damaged, save plain arrays with numpy.savez."):
+            check_size(zipped_size(path), path.name, settings)
+            with zipfile.ZipFile(path) as archive:
+                members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+                pairs = _npz_pairs(list(members), path.name)[splits]
+                read = {key: _array(archive, members[key]) for pair in pairs for key in pair}
+        parts += [checked_rows(as_images(read[x]), read[y], path.name) for x, y in pairs]
+        if rest := [key for key in members if key not in read]:
+            unused.append(left_out(rest, f"only {', '.join(read)} of {path.name} are read"))
+    return replace(array_source(*parts), left_out=unused)
 
 
-def _npz_parts(path: Path, settings: DataSettings) -> list[Rows]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check_size(sum(item.file_size for item in archive.infolist()), path.name, settings)
-        with np.load(path, allow_pickle=False) as file:
-            keys = {key.lower(): key for key in file}
-            ends = ["_train" if "x_train" in keys else "", "_test"]
-            ends = ends if "x_test" in keys else ends[:1]
-            if any(letter + end not in keys for end in ends for letter in "xy"):
-                raise InputError(
-                    f"{path.name} holds {', '.join(file) or 'nothing'}. Save the arrays as x and "
-                    "y, or as x_train, y_train, x_test and y_test."
-                )
-            pairs = [(file[keys[f"x{end}"]], file[keys[f"y{end}"]]) for end in ends]
-    except InputError:
-        raise
-    except (ValueError, zipfile.BadZipFile) as error:
+def _npz_pairs(names: list[str], file: str) -> list[tuple[str, str]]:
+    """Return the names of the training inputs and targets, and then of any to test on."""
+    keys = {name.lower(): name for name in names}
+    ends = ["_train" if "x_train" in keys else "", *["_test"] * ("x_test" in keys)]
+    if any(letter + end not in keys for end in ends for letter in "xy"):
         raise InputError(
-            f"Cannot read {path.name} ({error}). Save plain arrays of numbers with numpy.savez."
-        ) from error
-    return [checked_rows(as_images(x), y, path.name) for x, y in pairs]
+            f"{file} holds {some(names) or 'nothing'}. Save the arrays as x and y, or as "
+            "x_train, y_train, x_test and y_test."
+        )
+    return [(keys[f"x{end}"], keys[f"y{end}"]) for end in ends]
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as member:
+        array = np.lib.format.read_array(member, allow_pickle=False)
+        member.read()  # The checksum is tested at the end, which a damaged shape stops short of.
+    return array
 
 
 def as_images(x: np.ndarray) -> np.ndarray:
@@ -54,14 +66,11 @@ def read_libsvm(paths: list[Path], settings: DataSettings) -> Source:
     from sklearn.datasets import load_svmlight_files
 
     names = " or ".join(path.name for path in paths)
-    check_size(sum(path.stat().st_size for path in paths), names, settings)
-    try:
-        found = load_svmlight_files(paths)
-    except (ValueError, OverflowError, OSError, EOFError) as error:
-        raise InputError(
-            f"Cannot read {names} as LIBSVM lines of `label index:value ...` ({error}). "
-            "If it is a table, set target."
-        ) from error
+    what = f"{names} as LIBSVM lines of `label index:value ...`"
+    with reading(what, "If it is a table, set target."), ExitStack() as stack:
+        most = settings.max_data_gb * 1e9
+        check_size(sum(unpacked_size(path, most) for path in paths), names, settings)
+        found = load_svmlight_files([stack.enter_context(unpacking(path)) for path in paths])
     check_size(sum(8 * math.prod(x.shape) for x in found[::2]), names, settings)
     parts = [
         checked_rows(x.toarray(), _as_labels(y), path.name)

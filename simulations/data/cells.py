@@ -11,7 +11,7 @@ import pandas as pd
 from fl_robust.errors import InputError
 from simulations.data.names import fold, tidy
 from simulations.data.settings import DataSettings
-from simulations.data.tablefile import Table
+from simulations.data.table import Table
 
 EMPTY = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "\\n"})
 # Among words these may be meant, as in "complications: none". Among numbers they cannot be.
@@ -68,18 +68,22 @@ def read_numbers(table: Table, keys: Iterable[str], settings: DataSettings) -> d
         else:
             empty = np.isin(cells, [read_number(text, ".") for text in settings.missing])
             result[key] = Numbers(np.where(empty, np.nan, cells), np.zeros(len(cells), dtype=bool))
-    proven = {reading.mark for reading in readings.values() if reading.mark and reading.is_clean()}
-    proven |= {table.decimal} if result else set()
+    written = (reading for key, reading in readings.items() if key not in table.typed)
+    proven = {reading.mark for reading in written if reading.mark and reading.is_clean()}
+    proven |= {table.decimal} if result.keys() - table.typed else set()
     for key, reading in readings.items():
         mark = reading.mark or settings.decimal or (min(proven) if len(proven) == 1 else None)
         position = None if mark else reading.first_ambiguous()
+        if key in table.typed:  # Its numbers' points say nothing of a text among them.
+            mark, position = ".", None if settings.decimal == "." else reading.first_ambiguous(",")
         # Where commas or tabs separate cells, 1.234 on its own is as good as certain to be small.
         if position is not None and (
             table.separator == ";" or "," in table.cells[key].iloc[position]
         ):
+            fix = "Set decimal=. or decimal=, to say which mark starts the fraction."
+            fix = "Store it as a number." if key in table.typed else fix
             raise InputError(
-                f"{table.cell(key, position)}, which may be a fraction or thousands. "
-                "Set decimal=. or decimal=, to say which mark starts the fraction."
+                f"{table.cell(key, position)}, which may be a fraction or thousands. {fix}"
             )
         result[key] = reading.numbers(mark or ".")
     return result
@@ -128,8 +132,9 @@ class _Readings:
     def is_clean(self) -> bool:
         return bool((self.empty | np.isfinite(self.by_mark[self.mark or "."])).all())
 
-    def first_ambiguous(self) -> int | None:
+    def first_ambiguous(self, holding: str = "") -> int | None:
         differ = (np.abs(self.by_mark["."] - self.by_mark[","]) > 0) & ~self.empty
+        differ[differ] = [holding in text for text in self.texts[differ]]
         return int(differ[self.codes].argmax()) if differ.any() and self.is_clean() else None
 
     def numbers(self, mark: str) -> Numbers:

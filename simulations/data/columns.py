@@ -12,7 +12,7 @@ from simulations.data.cells import EMPTY, Numbers, read_numbers, read_words
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.preprocessing import Column, Preprocessing, mean_and_std
 from simulations.data.settings import DataSettings
-from simulations.data.tablefile import Table
+from simulations.data.table import Table
 
 Kind = Literal["numbers", "words"] | None
 """How to read a column. None: as its cells suggest."""

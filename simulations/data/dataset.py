@@ -1,14 +1,12 @@
 """Data on its way to a model: as a source holds it, and ready to train on."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from fl_robust.errors import InputError
-from simulations.data.names import natural_order
 from simulations.data.settings import DataSettings
 
 
@@ -34,6 +32,8 @@ class Data:
     notes: list[str] = field(default_factory=list)
     preprocessing: dict[str, Any] | None = None
     fingerprint: str = ""
+    left_out: list[str] = field(default_factory=list)
+    """Those of the notes that name files, sheets or arrays that are not used."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,8 @@ class Source:
     """Whether the inputs are integers to be kept, such as an embedding's."""
     target: str | None = None
     notes: list[str] = field(default_factory=list)
-
-
-def visible(folder: Path) -> list[Path]:
-    """List a folder in natural order, without hidden files and the lock files of spreadsheets."""
-    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "~$", "__")))
-    return sorted(paths, key=lambda path: natural_order(path.name))
+    left_out: list[str] = field(default_factory=list)
+    """Notes that name the files, sheets or arrays that were not read."""
 
 
 def check_size(size: float, what: str, settings: DataSettings) -> None:

@@ -10,9 +10,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fl_robust.errors import InputError
-from simulations.data.dataset import Rows, Source, check_size, visible
+from simulations.data.dataset import Rows, Source, check_size
+from simulations.data.formats import unread, visible
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.settings import DataSettings
+from simulations.data.unpacking import reading
 
 LARGEST_DEFAULT_SIDE = 64
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
@@ -23,8 +25,10 @@ def read_image_folders(
     folders: list[Path], given: Preprocessing | None, settings: DataSettings
 ) -> Source:
     """Read `class/image`, or `train/class/image` and `test/class/image`. A second folder tests."""
+    roots = folders
     parts = {path.name.lower(): path for path in visible(folders[0]) if path.is_dir()}
-    if "train" in parts and not any(map(_is_image, visible(parts["train"]))):
+    only_splits = parts.keys() <= {"train", *_TEST_FOLDERS}  # Among other names, it may be a class.
+    if "train" in parts and (only_splits or not any(map(_is_image, visible(parts["train"])))):
         tests = folders[1:] or [parts[name] for name in _TEST_FOLDERS if name in parts][:1]
         folders = [parts["train"], *tests]
     listings = [_listing(folder) for folder in folders]
@@ -33,7 +37,10 @@ def read_image_folders(
     check_size(4 * count * math.prod(shape), f"{count:,} images of shape {shape}", settings)
     train, *test = (Rows(read_images(files, shape), np.array(y)) for files, y in listings)
     note = f"images: {'grey' if shape[0] == 1 else 'RGB'}, {shape[2]}x{shape[1]} pixels"
-    return Source(train, test[0] if test else None, pixel_max=255, notes=[note])
+    read = [file for files, _ in listings for file in files]
+    why = "only images in the class folders of one training and one test split are read"
+    unused = dict.fromkeys(line for root in roots for line in unread(root, read, why))
+    return Source(train, [*test, None][0], pixel_max=255, notes=[note], left_out=list(unused))
 
 
 def read_images(files: Sequence[Path], shape: tuple[int, ...]) -> np.ndarray:
@@ -68,13 +75,8 @@ def as_channels(image: Image.Image) -> np.ndarray:
 
 @contextmanager
 def _opened(file: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(file) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"Cannot read the image {file} ({error}). Replace or delete it."
-        ) from error
+    with reading(f"the image {file}", "Replace or delete it."), Image.open(file) as image:
+        yield image
 
 
 def _is_image(path: Path) -> bool:
@@ -90,7 +92,7 @@ def _listing(folder: Path) -> tuple[list[Path], list[str]]:
     ]
     if not found:
         raise InputError(
-            f"{folder} holds neither .csv or .tsv tables, one for each client, nor folders of "
+            f"{folder} holds neither tables, one for each client, nor folders of "
             "images, one for each class."
         )
     return [file for file, _ in found], [label for _, label in found]

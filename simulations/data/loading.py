@@ -9,6 +9,7 @@ from torch import Tensor
 from fl_robust.errors import InputError
 from simulations import partitions
 from simulations.data.dataset import Data, Rows, Source, check_size
+from simulations.data.formats import left_out
 from simulations.data.names import some
 from simulations.data.preprocessing import (
     Preprocessing,
@@ -37,7 +38,9 @@ def load_data(settings: DataSettings) -> Data:
     y_train, y_test = (_targets(rows, source, fitted.target, dtype) for rows in (train, test))
     # Pixels are hashed as bytes, which are a quarter of the size of the inputs.
     hashed = (train.x, test.x) if fitted.scaling else (x_train, x_test)
-    sites = source.sites if natural else None
+    sites, unused = source.sites if natural else None, list(source.left_out)
+    if source.test is not None and settings.test_fraction is not None:
+        unused.append(left_out(["the data's own test rows"], "test_fraction is set"))
     return Data(
         x_train,
         y_train,
@@ -49,7 +52,8 @@ def load_data(settings: DataSettings) -> Data:
         site_train=torch.from_numpy(train.site) if sites else None,
         target_mean=fitted.target.mean,
         target_std=fitted.target.std,
-        notes=_notes(source, train, fitted),
+        notes=unused + _notes(source, train, fitted),
+        left_out=unused,
         preprocessing=fitted.model_dump(mode="json", exclude_none=True),
         fingerprint=_fingerprint(fitted, *hashed, y_train, y_test, train.site),
     )

@@ -4,9 +4,8 @@ import re
 import unicodedata
 from collections.abc import Collection
 from itertools import islice
+from numbers import Integral, Real
 from typing import Any
-
-import numpy as np
 
 _PLAIN_FORMS = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {0x200B: None}
 
@@ -42,12 +41,12 @@ def natural_order(text: str) -> tuple[list[Any], str]:
 
 def label_name(value: Any) -> str:
     """Spell a label the same whether it came as 1, 1.0 or "1"."""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        return str(int(value))
+    if isinstance(value, Real) and not isinstance(value, Integral) and float(value).is_integer():
+        return str(int(float(value)))
     return str(value)
 
 
-def some(names: Collection[str]) -> str:
+def some(names: Collection[str], most: int = 10, letters: int = 40) -> str:
     """List the first few of `names` for a message."""
-    shown = [repr(name[:40])[1:-1] for name in islice(names, 10)]
-    return ", ".join(shown + ["..."] * (len(names) > 10))
+    shown = [repr(name[:letters])[1:-1] for name in islice(names, most)]
+    return ", ".join(shown + ["..."] * (len(names) > most))

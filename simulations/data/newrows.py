@@ -1,5 +1,6 @@
 """Use a trained model: prepare new samples as its training data was, and read its outputs."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 
 from fl_robust.errors import InputError
 from simulations.data.arrays import as_images
-from simulations.data.names import column_key
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
 from simulations.data.settings import DataSettings
+from simulations.data.unpacking import reading
 from simulations.models import build_model
 from simulations.models.objectives import predicted
 from simulations.run_folder import MODEL, PREPROCESSING, RunFolder
@@ -64,21 +65,24 @@ def load_model(folder: str | Path) -> nn.Module:
     run = RunFolder(Path(folder))
     experiment, fitted = run.experiment(), read_preprocessing(run.path / PREPROCESSING)
     model = build_model(experiment, blank_data(experiment, fitted))
-    model.load_state_dict(load_file(run.path / MODEL))
+    with reading(str(run.path / MODEL), "Give the folder of a finished run, with its own model."):
+        weights = load_file(run.path / MODEL)
+    model.load_state_dict(weights)
     return model.eval()
 
 
 def _table(samples: Any, names: list[str], settings: DataSettings) -> Any:
     import pandas as pd
 
-    from simulations.data.tablefile import Table, read_table
+    from simulations.data.tablefile import read_table_files
+    from simulations.data.typedfiles import frame_table
 
     if isinstance(samples, str | Path):
-        table = read_table(Path(samples), names, settings)
+        (table,) = read_table_files([Path(samples)], names, settings)
         table.check_whole_rows()
+        for note in table.left_out:
+            logging.getLogger(__name__).warning(note)
         return table
     if not isinstance(samples, pd.DataFrame):
-        raise InputError("This model was trained on a table. Give a CSV's path or a DataFrame.")
-    columns = {column_key(str(name)): str(name) for name in samples}
-    cells = samples.astype(object).where(samples.notna(), "").map(str).astype(object)
-    return Table("The DataFrame", cells.set_axis(list(columns), axis=1), columns)
+        raise InputError("This model was trained on a table. Give a table's path or a DataFrame.")
+    return frame_table("The DataFrame", samples, samples.index)

@@ -15,6 +15,7 @@ from fl_robust.errors import InputError
 from simulations.data.dataset import Source
 from simulations.data.names import fold, label_name, natural_order, some
 from simulations.data.settings import DataSettings, split_reference
+from simulations.data.unpacking import reading
 
 MOST_GUESSED_CLASSES = 20
 MOST_CLASSES = 10_000
@@ -37,6 +38,8 @@ class Target(_Record):
     def encode(self, y: np.ndarray) -> np.ndarray:
         """Return class indices, or scaled numbers."""
         if self.classes is None:
+            if y.dtype.kind in "US":
+                raise InputError("The preprocessing is a regression's, but the targets are text.")
             return (y.astype(np.float64) - self.mean) / self.std
         values, inverse = np.unique(y, return_inverse=True)
         exact = {name: i for i, name in enumerate(self.classes)}
@@ -145,16 +148,35 @@ class Preprocessing(_Record):
 
 def read_preprocessing(source: str | Path | dict[str, Any]) -> Preprocessing:
     """Read a preprocessing.json, or its contents."""
+    fix = "Give a run's preprocessing.json."
+    with reading("the preprocessing", fix):
+        values = source if isinstance(source, dict) else json.loads(Path(source).read_bytes())
     try:
-        if not isinstance(source, dict):
-            return Preprocessing.model_validate(json.loads(Path(source).read_bytes()))
-        return Preprocessing.model_validate(source)
+        fitted = Preprocessing.model_validate(values)
+        cause = _inconsistency(fitted)
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-    except (OSError, ValueError) as error:
-        cause = str(error)
-    raise InputError(f"Cannot read the preprocessing ({cause}). Give a run's preprocessing.json.")
+    if cause:
+        raise InputError(f"Cannot read the preprocessing ({cause}). {fix}")
+    return fitted
+
+
+def _inconsistency(fitted: Preprocessing) -> str | None:
+    """Say what is wrong with a preprocessing that was edited, if anything is."""
+    classes, scaling = fitted.target.classes, fitted.scaling
+    if classes is not None and not 2 <= len(set(classes)) == len(classes):
+        return "it needs two or more classes, each listed once"
+    if not 0 < fitted.width < 2**40 or (scaling and min(scaling.shape, default=0) < 1):
+        return "its samples have no values, or too many"
+    if scaling is None:
+        return None
+    if scaling.keep == () or not all(0 <= i < scaling.shape[0] for i in scaling.keep or ()):
+        return "keep does not fit the shape"
+    width = len(scaling.keep) if scaling.keep else scaling.shape[0]
+    if {len(scaling.mean), len(scaling.std)} - {1, width}:
+        return "mean and std do not fit the shape"
+    return None
 
 
 def class_names(y: np.ndarray, settings: DataSettings) -> tuple[str, ...] | None:

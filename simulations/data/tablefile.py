@@ -1,12 +1,11 @@
-"""From a CSV or TSV file, as people really save it, to named columns of text."""
+"""From a table's file to named columns, and above all from CSV as people really save it."""
 
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,84 +13,71 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fl_robust.errors import InputError, unknown
-from simulations.data.names import column_key
+from fl_robust.errors import InputError
+from simulations.data import typedfiles
+from simulations.data.dataset import check_size
+from simulations.data.formats import PARQUET, WORKBOOKS
+from simulations.data.quotes import check_quotes
 from simulations.data.settings import DataSettings
+from simulations.data.table import (
+    MEMORY_PER_BYTE,
+    ROWS_SEARCHED,
+    Header,
+    Table,
+    find_header,
+    named_table,
+)
+from simulations.data.unpacking import reading, unpacked_size, unpacking, zipped_size
 
 _SEPARATORS = ("\t", ";", ",", "|")
-_ROWS_SEARCHED = 100
 _LONG_TEXT = 200_000
 _EMPTY_FLOATS = ["", "NA", "N/A", "NaN", "nan", "null", "NULL", "?"]
 # No thousands are written like these: a leading zero, or anything but three digits after the mark.
 _SURE_FRACTION = r"-?(0{0}\d+|\d+{0}(\d\d?|\d{{4,}}))"
+_REPLACE = "If it is damaged, copy it again, or save it again as .csv."
 
 
-@dataclass(frozen=True)
-class Table:
-    """Cells of text. Columns go by `column_key`, and rows by their number in a spreadsheet.
-
-    For speed, a long column of nothing but plain fractions is held as floats.
-    """
-
-    file: str
-    cells: pd.DataFrame
-    names: dict[str, str]
-    """Each column's name as the file spells it."""
-    separator: str = ","
-    decimal: str = "."
-    """The mark that the columns of floats were written with."""
-    short_rows: tuple[int, ...] = ()
-    """Rows that end before the header does."""
-
-    def key(self, name: str, role: str) -> str:
-        """Return the key of the column that the user calls `name`."""
-        if column_key(name) not in self.names:
-            raise InputError(f"{self.file}: {unknown(f'{role} column', name, self.names.values())}")
-        return column_key(name)
-
-    def text(self, key: str) -> pd.Series:
-        """Return a column as text."""
-        return _as_text(self.cells[key])
-
-    def rows(self, keep: np.ndarray) -> "Table":
-        """Return the table with only the rows marked in `keep`."""
-        return self if keep.all() else replace(self, cells=self.cells[keep])
-
-    def check_whole_rows(self) -> None:
-        """Refuse a row that ends early, as its cells may have slid into the wrong columns."""
-        if short := self.cells.index.intersection(self.short_rows).tolist():
-            raise InputError(
-                f"{self.file}, row {short[0]} has fewer cells than the header, so it is unclear "
-                "which are missing. Add the separators of its empty cells."
-            )
-
-    def cell(self, key: str, position: int) -> str:
-        """Say where a cell is and what it holds, to begin a message."""
-        value = self.text(key).iloc[position].strip()
-        row = self.cells.index[position]
-        return f"{self.file}, row {row}, column {self.names[key]!r} holds {value[:60]!r}"
+def read_table_files(
+    files: list[Path], landmarks: Collection[str], settings: DataSettings
+) -> list[Table]:
+    """Read tables of any format. `landmarks` are names of columns, which help to find a header."""
+    size, tables = 0, []
+    for file in files:
+        with reading(file.name, _REPLACE):
+            size += _size(file, settings.max_data_gb * 1e9 / MEMORY_PER_BYTE)
+        what = f"Reading {size / 1e6:,.0f} MB of tables, up to {file.name},"
+        check_size(size * MEMORY_PER_BYTE, what, settings)
+    for file in files:
+        with reading(file.name, _REPLACE):
+            if file.suffix.lower() in WORKBOOKS:
+                tables.append(typedfiles.read_workbook(file, landmarks, settings))
+            elif file.suffix.lower() in PARQUET:
+                tables.append(typedfiles.read_parquet(file))
+            else:
+                tables.append(_read_text(file, landmarks, settings))
+    return tables
 
 
-def read_table(path: Path, landmarks: Collection[str], settings: DataSettings) -> Table:
-    """Read a table. `landmarks` are names of columns, which help to find the header."""
+def _size(file: Path, most: float) -> int:
+    if file.suffix.lower() in WORKBOOKS:
+        return zipped_size(file)
+    if file.suffix.lower() in PARQUET:
+        return typedfiles.parquet_size(file)
+    return unpacked_size(file, most)
+
+
+def _read_text(path: Path, landmarks: Collection[str], settings: DataSettings) -> Table:
     text = _decode(path, settings.encoding)
     given = settings.separator and {"\\t": "\t", "tab": "\t"}.get(
         settings.separator, settings.separator
     )
     if given and len(given) != 1:
         raise InputError(f"separator must be one character, or tab, not {given!r}.")
-    wanted = set(map(column_key, landmarks))
     try:
-        found = [_find_header(text, mark, wanted) for mark in ([given] if given else _SEPARATORS)]
-        header = max(found, key=lambda candidate: candidate.score)
-        if not header.names:
-            raise InputError(
-                f"{path.name} has no header with two or more names in its first {_ROWS_SEARCHED} "
-                "rows. Name the columns in a row above the data, or set separator."
-            )
-        if not header.score[0] and all(re.fullmatch(r"[-+\d.,eE ]*", n) for n in header.names):
-            raise InputError(f"{path.name} starts with numbers. Add a row of column names on top.")
-        return _read_body(path.name, text[header.end :], header)
+        found = [_find_header(text, mark, landmarks) for mark in given or _SEPARATORS]
+        header, separator, end = max(found, key=lambda candidate: candidate[0].score)
+        header.check(path.name, ", or set separator")
+        return _read_body(path.name, text[end:], header, separator)
     except (csv.Error, pd.errors.ParserError) as error:
         raise InputError(
             f"Cannot read {path.name} as a table: {str(error).strip()}. Look for an unclosed quote."
@@ -101,7 +87,8 @@ def read_table(path: Path, landmarks: Collection[str], settings: DataSettings) -
 def _decode(path: Path, encoding: str) -> str:
     fix = "Set encoding to the one that it was saved in, such as encoding=cp1252, cp1251 or utf-16."
     try:
-        text = path.read_text(encoding)
+        with unpacking(path) as content, io.TextIOWrapper(content, encoding) as stream:
+            text = stream.read()
     except LookupError as error:
         raise InputError(f"There is no text encoding {encoding!r}. {fix}") from error
     except UnicodeError as error:
@@ -112,83 +99,40 @@ def _decode(path: Path, encoding: str) -> str:
     return text.removeprefix("\ufeff").removesuffix("\x1a")
 
 
-@dataclass(frozen=True)
-class _Header:
-    separator: str
-    names: list[str]
-    row: int = 0
-    end: int = 0
-    """Where in the text the next row starts."""
-    width: int = 0
-    score: tuple[bool, float] = (False, 0)
-    """Whether it holds a landmark, and the share of the rows below that are as wide as most."""
-
-
 def _records(stream: io.StringIO, separator: str) -> Iterator[list[str]]:
     return csv.reader(iter(stream.readline, ""), delimiter=separator, skipinitialspace=True)
 
 
-def _find_header(text: str, separator: str, landmarks: set[str]) -> _Header:
-    """Find the first well-filled row, which a title is not, preferring one with a landmark."""
-    stream = io.StringIO(text[:20_000_000])
-    try:
-        rows = [(row, stream.tell()) for row in islice(_records(stream, separator), _ROWS_SEARCHED)]
-    except csv.Error:
-        return _Header(separator, [])
-    filled = [sum(bool(cell.strip()) for cell in row) for row, _ in rows]
-    least = max(2, int(np.median([count for count in filled if count] or [0])) // 2 + 1)
-    candidates = [i for i, count in enumerate(filled) if count >= least]
-    marked = [i for i in candidates if landmarks & set(map(column_key, rows[i][0]))]
-    if not candidates:
-        return _Header(separator, [])
-    first = (marked or candidates)[0]
-    widths = Counter(len(rows[i][0]) for i in range(first, len(rows)) if filled[i])
-    names, end = rows[first]
-    score = bool(marked), widths[len(names)] / widths.total()
-    return _Header(separator, names, first + 1, end, max(widths), score)
+def _find_header(text: str, separator: str, landmarks: Collection[str]) -> tuple[Header, str, int]:
+    """Return the header that a separator gives, that separator, and where the next row starts."""
+    stream, rows, ends = io.StringIO(text[:20_000_000]), [], [0]
+    with suppress(csv.Error):  # A stray quote can make a cell too long for csv. It is named later.
+        for row in islice(_records(stream, separator), ROWS_SEARCHED):
+            rows.append(row)
+            ends.append(stream.tell())
+    header = find_header(rows, landmarks)
+    return header, separator, ends[header.row]
 
 
-def _read_body(file: str, text: str, header: _Header) -> Table:
+def _read_body(file: str, text: str, header: Header, separator: str) -> Table:
     def widths() -> pd.Series:
-        sizes = [len(row) for row in _records(io.StringIO(text), header.separator)]
+        sizes = [len(row) for row in _records(io.StringIO(text), separator)]
         return pd.Series(sizes, index=np.arange(len(sizes)) + header.row + 1)
 
     try:
-        frame, decimal = _parse(text.encode(), header.separator, header.width)
+        frame, decimal = _parse(text.encode(), separator, header.width)
     except pd.errors.ParserError:
-        frame, decimal = _parse(text.encode(), header.separator, max(widths().max(), header.width))
+        frame, decimal = _parse(text.encode(), separator, max(widths().max(), header.width))
     frame.index += header.row + 1
-    names = [" ".join(name.split()) for name in header.names]
-    while not names[-1]:
-        names.pop()
-    for position in frame.columns[len(names) :]:
-        extra = _as_text(frame[position]).str.strip()
-        if (extra != "").any():
-            row = (extra != "").idxmax()
-            raise InputError(
-                f"{file}, row {row} has more cells than the header's {len(names)}: "
-                f"{extra[row][:60]!r} is left over. Put quotes around a cell that holds "
-                f"{header.separator!r}, or name the column."
-            )
-    frame = frame.iloc[:, : len(names)]
-    frame = frame[~(_rows_of(frame, [""] * len(names)) | _rows_of(frame, names))]
-    if frame.empty:
-        raise InputError(f"{file} has a header but no rows below it.")
-    short: tuple[int, ...] = ()
-    if (frame.iloc[:, -1].isna() | (frame.iloc[:, -1] == "")).any():
+    if len(frame) < text.count("\n") + (not text.endswith("\n")) or "\n" in "".join(header.cells):
+        check_quotes(file, frame, header, separator)
+    fix = f"Put quotes around a cell that holds {separator!r}, or name the column."
+    table = named_table(file, frame, header.names, fix)
+    last, short = table.cells.iloc[:, -1], ()
+    if (last.isna() | (last == "")).any():
         sizes = widths()
-        short = tuple(sizes.index[sizes < len(names)].intersection(frame.index))
-    # A column with no name is left out if it is empty, and is otherwise named by its place.
-    used = [
-        i for i, name in enumerate(names) if name or (_as_text(frame[i]).str.strip() != "").any()
-    ]
-    names = [names[i] or f"unnamed {i + 1}" for i in used]
-    keys = list(map(column_key, names))
-    if len(set(keys)) < len(keys):
-        twice = next(name for name in names if keys.count(column_key(name)) > 1)
-        raise InputError(f"{file} has two columns called {twice!r}. Rename one.")
-    cells = frame[used].set_axis(keys, axis=1)
-    return Table(file, cells, dict(zip(keys, names, strict=True)), header.separator, decimal, short)
+        short = tuple(sizes.index[sizes < len(header.names)].intersection(table.cells.index))
+    return replace(table, separator=separator, decimal=decimal, short_rows=short)
 
 
 def _parse(content: bytes, separator: str, width: int) -> tuple[pd.DataFrame, str]:
@@ -207,7 +151,7 @@ def _parse(content: bytes, separator: str, width: int) -> tuple[pd.DataFrame, st
             **options,
         )
 
-    start = read([], nrows=_ROWS_SEARCHED) if len(content) > _LONG_TEXT else pd.DataFrame()
+    start = read([], nrows=ROWS_SEARCHED) if len(content) > _LONG_TEXT else pd.DataFrame()
     for mark in ".,":
         sure = re.compile(_SURE_FRACTION.format(re.escape(mark)))
         if floats := [i for i in start if any(map(sure.fullmatch, start[i]))]:
@@ -216,16 +160,3 @@ def _parse(content: bytes, separator: str, width: int) -> tuple[pd.DataFrame, st
                 if not np.isinf(frame[floats].to_numpy()).any():
                     return frame, mark
     return read([]), "."
-
-
-def _as_text(cells: pd.Series) -> pd.Series:
-    return cells if cells.dtype == object else cells.astype(str).fillna("").astype(object)
-
-
-def _rows_of(frame: pd.DataFrame, values: list[str]) -> np.ndarray:
-    """Mark the rows that hold just these values, such as empty rows or a repeated header."""
-    same = np.ones(len(frame), dtype=bool)
-    for position, value in sorted(enumerate(values), key=lambda at: frame[at[0]].dtype != object):
-        cells = _as_text(frame[position][same])
-        same[same] = [" ".join(cell.split()) == value for cell in cells.to_numpy()]
-    return same

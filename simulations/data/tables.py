@@ -7,17 +7,18 @@ import numpy as np
 import pandas as pd
 
 from fl_robust.errors import InputError
-from simulations.data.cells import EMPTY, read_words
+from simulations.data.cells import EMPTY, read_numbers, read_words
 from simulations.data.columns import Kind, fitted_kinds, read_columns, stacked
-from simulations.data.dataset import Rows, Source, check_size
+from simulations.data.dataset import Rows, Source
+from simulations.data.formats import is_text, left_out, stem
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.settings import DataSettings
-from simulations.data.tablefile import Table, read_table
+from simulations.data.table import Table
+from simulations.data.tablefile import read_table_files
 from simulations.partitions import site_column
 
 MOST_GUESSED_CATEGORIES = 100
-_MEMORY_PER_BYTE = 10  # While a table is read, each of its cells is a Python string.
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|row|rownames|unnamed(: 0| 1))|.*[a-z]I[dD]")
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean):?")
 
@@ -30,10 +31,12 @@ def read_tables(
     settings: DataSettings,
 ) -> Source:
     """Read tables that have the same columns, in any order, into rows of numbers and words."""
-    size = sum(file.stat().st_size for file in files + test_files)
-    check_size(size * _MEMORY_PER_BYTE, f"Reading {size / 1e6:,.0f} MB of tables", settings)
     target = settings.target or (given.target.name if given else None)
-    tables = [read_table(file, [target] if target else [], settings) for file in files + test_files]
+    tables = read_table_files(files + test_files, [target] if target else [], settings)
+    unused = [note for table in tables for note in table.left_out]
+    named = _one_of_each_name(files, tables[: len(files)], unused, settings)
+    tests = _one_of_each_name(test_files, tables[len(files) :], unused, settings)
+    tables = [*named.values(), *tests.values()]
     if not target:
         names = ", ".join(tables[0].names.values())
         raise InputError(f"Set target to the column of {tables[0].file} to predict: {names}.")
@@ -46,16 +49,49 @@ def read_tables(
         x = _chosen_columns(tables, target, site, notes, settings)
     y = _targets(tables, target, given, settings)
     owner = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
-    rows, trains, sites = Rows(x, y), owner < len(files), None
+    rows, trains, sites = Rows(x, y), owner < len(named), None
     test = rows.take(np.flatnonzero(~trains)) if test_files else None
     train = rows.take(np.flatnonzero(trains)) if test_files else rows
     if site:
-        sites, index = _sites(tables[: len(files)], site)
+        sites, index = _sites(tables[: len(named)], site)
         train = Rows(train.x, train.y, index)
         notes.append(f"{tables[0].names[column_key(site)]}: the client ({some(sites)})")
     elif one_site_each:
-        sites, train = tuple(file.stem for file in files), Rows(train.x, train.y, owner[trains])
-    return Source(train, test, sites, target=tables[0].names[column_key(target)], notes=notes)
+        sites, train = tuple(named), Rows(train.x, train.y, owner[trains])
+    target = tables[0].names[column_key(target)]
+    return Source(train, test, sites, target=target, notes=notes, left_out=unused)
+
+
+def _one_of_each_name(
+    files: list[Path], tables: list[Table], unused: list[str], settings: DataSettings
+) -> dict[str, Table]:
+    """Return the tables by their names. One that is there in two formats counts once."""
+    named: dict[str, Table] = {}
+    # Formats may round differently, so the text is kept however the others are named.
+    for file, table in sorted(zip(files, tables, strict=True), key=lambda p: not is_text(p[0])):
+        first = named.setdefault(stem(file), table)
+        if first is table:
+            continue
+        if not _same_cells(first, table, settings):
+            raise InputError(
+                f"{first.file} and {table.file} have one name but different cells. Move one out "
+                "of the folder, or rename it if both are to be read."
+            )
+        unused.append(left_out([table.file], f"{first.file} holds the same rows"))
+    return {stem(file): named[stem(file)] for file in files}
+
+
+def _same_cells(one: Table, other: Table, settings: DataSettings) -> bool:
+    if one.names.keys() != other.names.keys() or len(one.cells) != len(other.cells):
+        return False
+    numbers = [read_numbers(table, table.names, settings) for table in (one, other)]
+    for key in one.names:
+        a, b = (read[key] for read in numbers)
+        words = np.split(read_words(stacked([one, other], key), ()), 2)
+        close = np.isclose(a.values, b.values, rtol=1e-12, atol=0, equal_nan=True)
+        if not np.where(a.other | b.other, words[0] == words[1], close).all():
+            return False
+    return True
 
 
 def _labelled_rows(table: Table, target: str, notes: list[str], settings: DataSettings) -> Table:

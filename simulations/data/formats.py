@@ -1,0 +1,99 @@
+"""What kind of data a path holds, and which of a folder's files count. Light to import."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from fl_robust.errors import InputError, unknown
+from simulations.data.names import natural_order, some
+from simulations.data.settings import BUILT_IN
+
+Kind = Literal["tables", "images", "arrays", "LIBSVM lines"]
+
+WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet",)
+_TEXT_TABLES, _PACKED = (".csv", ".tsv", ".tab"), (".gz", ".bz2")
+_TO_CONVERT = {".xls", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".xz", ".zst", ".feather"}
+_TO_CONVERT |= {".npy", ".pt", ".pth", ".pkl", ".pickle", ".h5", ".mat"}
+_HIDDEN = (".", "~$")
+
+
+def kind_of(path: Path, table_wanted: bool) -> Kind:
+    """Tell what a file or folder holds. `table_wanted` decides where its name does not."""
+    suffix = path.suffix.lower()
+    if not path.exists():
+        hint = "Check the path." if suffix else unknown("data set", path.name, BUILT_IN)
+        raise InputError(f"There is no file or folder {path}. {hint}")
+    if path.is_dir():
+        # A folder of images often has a table of notes in it too; only tables have a target.
+        has_folders = any(child.is_dir() for child in visible(path))
+        return "tables" if (table_wanted or not has_folders) and tables_in(path) else "images"
+    if suffix == ".py":
+        raise InputError(f"Name the function that returns the data too, as in {path.name}:load.")
+    if suffix in _TO_CONVERT:
+        raise InputError(
+            f"{suffix} files are not read. Save {path.name} as .csv, .xlsx, .parquet or .npz, or "
+            "load it in a function and give data=file.py:function."
+        )
+    if suffix == ".npz":
+        return "arrays"
+    return "tables" if _is_table(path) or table_wanted else "LIBSVM lines"
+
+
+def tables_in(path: Path) -> list[Path]:
+    """Return a folder's tables, or the one file."""
+    if not path.is_dir():
+        return [path]
+    return [file for file in visible(path) if _is_table(file) and not file.is_dir()]
+
+
+def is_text(table: Path) -> bool:
+    """Tell whether a table has an encoding and a separator."""
+    return table.suffix.lower() not in WORKBOOKS + PARQUET
+
+
+def stem(table: Path) -> str:
+    """Return a table's name without its format.
+
+    >>> stem(Path("St. Mary.csv.gz")), stem(Path("test.xlsx"))
+    ('St. Mary', 'test')
+    """
+    return _unpacked(table).stem
+
+
+def _unpacked(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() in _PACKED else file
+
+
+def _is_table(file: Path) -> bool:
+    return _unpacked(file).suffix.lower() in _TEXT_TABLES or not is_text(file)
+
+
+def visible(folder: Path) -> list[Path]:
+    """List a folder in natural order, without hidden files and the lock files of spreadsheets."""
+    paths = (path for path in folder.iterdir() if not path.name.startswith((*_HIDDEN, "__")))
+    return sorted(paths, key=lambda path: natural_order(path.name))
+
+
+def unread(folder: Path, read: Iterable[Path], why: str) -> list[str]:
+    """Name all that is in `folder` but hidden files and those `read`, with a line for each type."""
+    files = {file.absolute() for file in read}
+    entered = {parent for inner in {f.parent for f in files} for parent in (inner, *inner.parents)}
+    by_type: dict[str, list[str]] = defaultdict(list)
+    root = folder.absolute()
+    for inner in [root, *sorted(inner for inner in entered if root in inner.parents)]:
+        for path in sorted(set(inner.iterdir()) - files - entered):
+            if not path.name.startswith(_HIDDEN):
+                slash = "/" * path.is_dir()
+                by_type[slash or path.suffix.lower()].append(f"{path.relative_to(root)}{slash}")
+    return [left_out(names, why) for names in by_type.values()]
+
+
+def left_out(names: list[str], why: str) -> str:
+    """Say that these files, sheets or arrays are not used.
+
+    >>> left_out(["a.xls", "b.xls"], "only tables are read")
+    'a.xls, b.xls: left out, as only tables are read'
+    """
+    count = f" ({len(names):,} in all)" if len(names) > 30 else ""
+    return f"{some(names, 30, 200)}{count}: left out, as {why}"
