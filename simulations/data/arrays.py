@@ -19,7 +19,7 @@ from simulations.data.unpacking import reading, unpacked_size, unpacking, zipped
 def read_npz(paths: list[Path], settings: DataSettings) -> Source:
     """Read `x` and `y`, or `x_train`, `y_train`, `x_test`, `y_test`. A second file is the test."""
     wanted = [slice(0, 1), slice(-1, None)] if paths[1:] else [slice(None)]
-    parts, unused = [], []
+    parts, notes = [], []
     for path, splits in zip(paths, wanted, strict=True):
         with reading(path.name, "If it is not damaged, save plain arrays with numpy.savez."):
             check_size(zipped_size(path), path.name, settings)
@@ -29,8 +29,8 @@ def read_npz(paths: list[Path], settings: DataSettings) -> Source:
                 read = {key: _array(archive, members[key]) for pair in pairs for key in pair}
         parts += [checked_rows(as_images(read[x]), read[y], path.name) for x, y in pairs]
         if rest := [key for key in members if key not in read]:
-            unused.append(left_out(rest, f"only {', '.join(read)} of {path.name} are read"))
-    return replace(array_source(*parts), left_out=unused)
+            notes.append(left_out(rest, f"only {', '.join(read)} of {path.name} are read"))
+    return replace(array_source(*parts), left_out=notes)
 
 
 def _npz_pairs(names: list[str], file: str) -> list[tuple[str, str]]:

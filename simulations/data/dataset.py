@@ -34,6 +34,8 @@ class Data:
     fingerprint: str = ""
     left_out: list[str] = field(default_factory=list)
     """Those of the notes that name files, sheets or arrays that are not used."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """The shared keys that had no effect on this data, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Source:
     notes: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """Notes that name the files, sheets or arrays that were not read."""
+    unused: dict[str, str] = field(default_factory=dict)
+    """The keys that had no effect on it, each with the reason."""
 
 
 def check_size(size: float, what: str, settings: DataSettings) -> None:

@@ -1,5 +1,6 @@
 """Data from the user's function, which returns torch data sets: whole, or one for each client."""
 
+import inspect
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from fl_robust.errors import InputError, unknown
 from simulations.data.arrays import array_source, checked_rows
 from simulations.data.dataset import Rows, Source, check_size
+from simulations.data.formats import left_out
 from simulations.data.images import as_channels
+from simulations.data.names import fold, some
 from simulations.data.preprocessing import MOST_CLASSES
 from simulations.data.settings import DataSettings
 from simulations.userfiles import call_with, load_object, seeded, user_code
@@ -23,21 +26,25 @@ _FORMS = (
 )
 
 
-def read_function(settings: DataSettings) -> Source:
-    """Call the function, and read each of its samples once."""
+def read_function(settings: DataSettings, used: set[str]) -> Source:
+    """Call the function, and read each of its samples once. Keys that take effect join `used`."""
     function = load_object(settings.data)
     offered = {"seed": settings.seed} | (
         {"data_dir": settings.data_dir} if settings.data_dir else {}
     )
+    unread: list[str] = []
     with seeded(settings.seed, "data"), user_code("Reading the function's data"):
-        train, test = _train_and_test(call_with(function, offered, "The data function"))
+        train, test = _train_and_test(call_with(function, offered, "The data function"), unread)
+        free = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {})
+        used |= free & {"data_dir"}
         clients = _by_client(train)
-        parts = [
-            _rows(dataset, f"The data of client {name}" if clients else "The data", settings)
-            for name, dataset in (clients or {"": train}).items()
-        ]
-        tests = [] if test is None else (_by_client(test) or {"": test}).values()
-        test_parts = [_rows(dataset, "The test data", settings) for dataset in tests]
+        sets = {f"The data of client {name}": part for name, part in (clients or {}).items()}
+        sets = sets or {"The data": train}
+        parts = [_rows(dataset, what, settings, used) for what, dataset in sets.items()]
+        tests = [] if test is None else list((_by_client(test) or {"": test}).values())
+        test_parts = [_rows(dataset, "The test data", settings, used) for dataset in tests]
+        owners = [*sets, *["The test data"] * len(tests)]
+        _check_numbering(zip(owners, [*sets.values(), *tests], parts + test_parts, strict=True))
     source = array_source(_joined(parts), _joined(test_parts) if test_parts else None)
     labels = np.concatenate([rows.y for rows in parts + test_parts])
     return replace(
@@ -46,12 +53,15 @@ def read_function(settings: DataSettings) -> Source:
         class_names=_class_names(labels, train) if settings.task != "regression" else None,
         scaled=True,
         indices=source.train.x.dtype in (np.int32, np.int64),
+        left_out=[left_out(unread, "one split trains and one tests")] if unread else [],
     )
 
 
-def _train_and_test(result: Any) -> tuple[Any, Any]:
+def _train_and_test(result: Any, unread: list[str]) -> tuple[Any, Any]:
     if isinstance(result, Mapping) and "train" in result:
-        return result["train"], result.get("test", result.get("validation", result.get("val")))
+        test = next((name for name in ("test", "validation", "val") if name in result), None)
+        unread += [f"the function's {name}" for name in result if name not in ("train", test)]
+        return result["train"], test and result[test]
     if isinstance(result, tuple) and not _is_arrays(result):
         if len(result) != 2:
             raise InputError(f"The data function returned a tuple of {len(result)}. {_FORMS}")
@@ -83,7 +93,7 @@ def _by_client(value: Any) -> dict[str, Any] | None:
     return {str(name): part for name, part in value.items()} if isinstance(value, dict) else None
 
 
-def _rows(dataset: Any, what: str, settings: DataSettings) -> Rows:
+def _rows(dataset: Any, what: str, settings: DataSettings, used: set[str]) -> Rows:
     if not _is_data_set(dataset):
         raise InputError(f"{what} is {type(dataset).__name__}, not a data set. {_FORMS}")
     if isinstance(dataset, DataLoader):
@@ -98,7 +108,7 @@ def _rows(dataset: Any, what: str, settings: DataSettings) -> Rows:
     indexed = sized and not isinstance(dataset, IterableDataset)
     xs, ys = [], []
     for sample in map(dataset.__getitem__, range(len(dataset))) if indexed else dataset:
-        x, y = map(_array, _pair(sample, what, settings))
+        x, y = map(_array, _pair(sample, what, settings, used))
         xs.append(x)
         ys.append(y)
         check_size(4 * x.size * (len(dataset) if indexed else len(xs)), what, settings)
@@ -110,16 +120,19 @@ def _rows(dataset: Any, what: str, settings: DataSettings) -> Rows:
     return checked_rows(np.array(xs), np.array(ys), what)
 
 
-def _pair(sample: Any, what: str, settings: DataSettings) -> tuple[Any, Any]:
+def _pair(sample: Any, what: str, settings: DataSettings, used: set[str]) -> tuple[Any, Any]:
     """Split a pair, or a dict of one input and a label as Flower Datasets gives."""
     if isinstance(sample, Mapping):
         target = settings.target or "label"
-        inputs = settings.features or [k for k in sample if k not in (target, *settings.ignore)]
+        inputs = [k for k in settings.features or sample if k not in (target, *settings.ignore)]
+        used |= {"target", "features", *["ignore"] * any(k in sample for k in settings.ignore)}
         for key in (target, *inputs):
             if key not in sample:
                 raise unknown("target or features key", key, sample)
         if len(inputs) != 1:
-            raise InputError(f"{what} has the inputs {', '.join(inputs)}. Set features to one.")
+            raise InputError(
+                f"{what} has the inputs {some(inputs) or 'none'}. Set features to one."
+            )
         return sample[inputs[0]], sample[target]
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         raise InputError(f"{what} has a sample that is not an (input, target) pair. {_FORMS}")
@@ -143,6 +156,25 @@ def _joined(parts: list[Rows]) -> Rows:
             )
     site = np.repeat(np.arange(len(parts)), [len(rows) for rows in parts])
     return Rows(np.concatenate([r.x for r in parts]), np.concatenate([r.y for r in parts]), site)
+
+
+def _check_numbering(sets: Iterable[tuple[str, Any, Rows]]) -> None:
+    """Refuse data sets that each number their own `classes`, as ImageFolders do, and disagree."""
+    meant: dict[int, tuple[str, str]] = {}
+    for what, dataset, rows in sets:
+        while isinstance(dataset, DataLoader | Subset):
+            dataset = dataset.dataset
+        names = getattr(dataset, "classes", None)
+        if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+            continue
+        if rows.y.dtype.kind in "iu" and 0 <= rows.y.min() <= rows.y.max() < len(names):
+            for label in np.unique(rows.y).tolist():
+                first, name = meant.setdefault(label, (what, names[label]))
+                if fold(name) != fold(names[label]):
+                    raise InputError(
+                        f"{what} has the label {label} for its class {names[label]!r}. {first} has "
+                        f"it for {name!r}. Give all the data sets one list of classes."
+                    )
 
 
 def _class_names(labels: np.ndarray, dataset: Any) -> tuple[str, ...] | None:

@@ -39,8 +39,8 @@ def read_image_folders(
     note = f"images: {'grey' if shape[0] == 1 else 'RGB'}, {shape[2]}x{shape[1]} pixels"
     read = [file for files, _ in listings for file in files]
     why = "only images in the class folders of one training and one test split are read"
-    unused = dict.fromkeys(line for root in roots for line in unread(root, read, why))
-    return Source(train, [*test, None][0], pixel_max=255, notes=[note], left_out=list(unused))
+    rest = dict.fromkeys(line for root in roots for line in unread(root, read, why))
+    return Source(train, [*test, None][0], pixel_max=255, notes=[note], left_out=list(rest))
 
 
 def read_images(files: Sequence[Path], shape: tuple[int, ...]) -> np.ndarray:

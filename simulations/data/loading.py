@@ -1,6 +1,7 @@
 """From an experiment's settings to tensors: read, hold out, fit the preprocessing, apply it."""
 
 import hashlib
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -22,14 +23,19 @@ from simulations.data.preprocessing import (
 from simulations.data.sampling import train_and_test
 from simulations.data.settings import DataSettings
 from simulations.data.sources import read_source
+from simulations.data.spellings import check_source
 
 
-def load_data(settings: DataSettings) -> Data:
-    """Load the data that `settings` names. The same settings and files give the same tensors."""
+def load_data(settings: DataSettings, shared: Collection[str] = ()) -> Data:
+    """Load the data that `settings` names. The same settings and files give the same tensors.
+
+    A key that has no effect on this data is refused, unless it is `shared` with other data.
+    """
     given = read_preprocessing(settings.preprocessing) if settings.preprocessing else None
     natural = partitions.follows_sites(settings)
-    source = read_source(settings, given)
+    source = read_source(settings, given, shared)
     classes = given.target.classes if given else _classes(source, settings)
+    check_source(source, classes is not None, given, settings.distinct)
     train, test = train_and_test(source, classes is not None, settings)
     fitted = given or fit_preprocessing(source, train, classes, settings)
     dtype = getattr(torch, settings.dtype)
@@ -38,9 +44,9 @@ def load_data(settings: DataSettings) -> Data:
     y_train, y_test = (_targets(rows, source, fitted.target, dtype) for rows in (train, test))
     # Pixels are hashed as bytes, which are a quarter of the size of the inputs.
     hashed = (train.x, test.x) if fitted.scaling else (x_train, x_test)
-    sites, unused = source.sites if natural else None, list(source.left_out)
+    sites, unread = source.sites if natural else None, list(source.left_out)
     if source.test is not None and settings.test_fraction is not None:
-        unused.append(left_out(["the data's own test rows"], "test_fraction is set"))
+        unread.append(left_out(["the data's own test rows"], "test_fraction is set"))
     return Data(
         x_train,
         y_train,
@@ -52,8 +58,9 @@ def load_data(settings: DataSettings) -> Data:
         site_train=torch.from_numpy(train.site) if sites else None,
         target_mean=fitted.target.mean,
         target_std=fitted.target.std,
-        notes=unused + _notes(source, train, fitted),
-        left_out=unused,
+        notes=unread + _notes(source, train, fitted),
+        left_out=unread,
+        unused=source.unused,
         preprocessing=fitted.model_dump(mode="json", exclude_none=True),
         fingerprint=_fingerprint(fitted, *hashed, y_train, y_test, train.site),
     )

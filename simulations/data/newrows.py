@@ -15,6 +15,7 @@ from simulations.data.arrays import as_images
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
 from simulations.data.settings import DataSettings
+from simulations.data.spellings import NEW, check_categories
 from simulations.data.unpacking import reading
 from simulations.models import build_model
 from simulations.models.objectives import predicted
@@ -39,6 +40,9 @@ def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Tensor:
         if not isinstance(samples, str | Path):
             options = options.model_copy(update={"decimal": options.decimal or "."})
         x = read_columns([_table(samples, list(kinds), options)], kinds, options)
+        for column in (column for column in fitted.columns if column.categories):
+            held = {NEW: set(x[column.name]) - {""}}
+            check_categories(column.name, held, options.distinct, column.categories)
     elif isinstance(samples, list) and samples and isinstance(samples[0], str | Path):
         from simulations.data.images import read_images
 

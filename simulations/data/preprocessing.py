@@ -225,7 +225,8 @@ def mean_and_std(values: np.ndarray) -> tuple[float, float]:
 def fit_scaling(x: np.ndarray, source: Source, scale: bool, settings: DataSettings) -> Scaling:
     """Choose the features to keep and, if `scale`, measure each feature or channel."""
     shape, keep, pixel_max = x.shape[1:], None, source.pixel_max
-    if (settings.features or settings.ignore) and not split_reference(settings.data):
+    picks = {key for key in ("features", "ignore") if getattr(settings, key)} - source.unused.keys()
+    if picks and not split_reference(settings.data):
         wanted = _positions(settings.features, shape) or range(shape[0])
         keep = tuple(i for i in wanted if i not in _positions(settings.ignore, shape))
         if not keep:

@@ -67,6 +67,9 @@ class DataSettings(BaseModel):
     categorical: Names = Field(
         (), description="Columns of a table to read as categories whatever they hold"
     )
+    distinct: Names = Field(
+        (), description="Labels or categories that are no other site's in another spelling"
+    )
     missing: Names = Field((), description="More spellings of an empty cell, such as -999")
     encoding: str = Field("utf-8", description="A table's encoding, such as cp1252 or utf-16")
     separator: str | None = Field(

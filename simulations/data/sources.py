@@ -1,5 +1,6 @@
 """Which reader an experiment's `data` calls for. Each is imported only when it is."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,41 +8,60 @@ from fl_robust.errors import InputError
 from simulations.data import arrays
 from simulations.data.builtin import read_built_in
 from simulations.data.dataset import Source
-from simulations.data.formats import kind_of, left_out, stem, tables_in, unread
+from simulations.data.formats import Kind, kind_of, left_out, stem, tables_in, unread
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.settings import DataSettings, built_in_name, split_reference
+from simulations.data.unused import FUNCTION_KEYS, agreed_keys, refuse_unused, unused_keys
 
 
-def read_source(settings: DataSettings, given: Preprocessing | None) -> Source:
-    """Read `settings.data`. A `given` preprocessing says which columns or image size to read."""
-    name = built_in_name(settings.data)
-    if (name or split_reference(settings.data)) and settings.test_data:
+def read_source(
+    settings: DataSettings, given: Preprocessing | None, shared: Collection[str] = ()
+) -> Source:
+    """Read `settings.data`. A `given` preprocessing says which columns or image size to read.
+
+    A key that has no effect is refused, unless it is `shared` with other data.
+    """
+    name, function = built_in_name(settings.data), split_reference(settings.data)
+    if (name or function) and settings.test_data:
         raise InputError("test_data goes with data in a file or a folder. Leave it unset.")
+    paths = [Path(path).expanduser() for path in (settings.data, settings.test_data or "")]
+    paths = paths[: 1 + bool(settings.test_data)]
     try:
+        kind = None if name or function else _kind(paths, given, settings)
+        unused, used = unused_keys(settings, kind), agreed_keys(settings, given, kind)
+        refuse_unused(unused, {*shared, *used, *(FUNCTION_KEYS if function else ())})
         if name:
-            return read_built_in(name, settings.data_dir)
-        if split_reference(settings.data):
+            source = read_built_in(name, settings.data_dir)
+        elif function:
             from simulations.data.functions import read_function
 
-            return read_function(settings)
-        paths = [Path(path).expanduser() for path in (settings.data, settings.test_data or "")]
-        return _read_paths(paths[: 1 + bool(settings.test_data)], given, settings)
+            source = read_function(settings, used)
+        else:
+            source = _read_paths(paths, kind, given, settings)
     except OSError as error:
         raise InputError(f"Cannot read the data: {error}.") from error
+    refuse_unused(unused, {*shared, *used})
+    return replace(source, unused={key: why for key, why in unused.items() if key not in used})
 
 
-def _read_paths(paths: list[Path], given: Preprocessing | None, settings: DataSettings) -> Source:
+def _kind(paths: list[Path], given: Preprocessing | None, settings: DataSettings) -> Kind:
     table_wanted = bool(settings.target or (given and given.columns))
     kinds = [kind_of(path, table_wanted) for path in paths]
     if kinds[0] != kinds[-1]:
         raise InputError(f"data holds {kinds[0]}, but test_data {kinds[1]}. Give the same kind.")
-    if kinds[0] == "tables":
+    return kinds[0]
+
+
+def _read_paths(
+    paths: list[Path], kind: Kind | None, given: Preprocessing | None, settings: DataSettings
+) -> Source:
+    if kind == "tables":
         return _read_tables(paths, given, settings)
-    if kinds[0] == "images":
+    if kind == "images":
         from simulations.data.images import read_image_folders
 
         return read_image_folders(paths, given, settings)
-    return (arrays.read_npz if kinds[0] == "arrays" else arrays.read_libsvm)(paths, settings)
+    return (arrays.read_npz if kind == "arrays" else arrays.read_libsvm)(paths, settings)
 
 
 def _read_tables(paths: list[Path], given: Preprocessing | None, settings: DataSettings) -> Source:

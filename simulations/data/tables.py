@@ -1,6 +1,7 @@
 """Tables as data: one file, or a folder with one for each client."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from simulations.data.formats import is_text, left_out, stem
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.settings import DataSettings
+from simulations.data.spellings import check_labels, held_by_site
 from simulations.data.table import Table
 from simulations.data.tablefile import read_table_files
 from simulations.partitions import site_column
@@ -33,9 +35,9 @@ def read_tables(
     """Read tables that have the same columns, in any order, into rows of numbers and words."""
     target = settings.target or (given.target.name if given else None)
     tables = read_table_files(files + test_files, [target] if target else [], settings)
-    unused = [note for table in tables for note in table.left_out]
-    named = _one_of_each_name(files, tables[: len(files)], unused, settings)
-    tests = _one_of_each_name(test_files, tables[len(files) :], unused, settings)
+    unread = [note for table in tables for note in table.left_out]
+    named = _one_of_each_name(files, tables[: len(files)], unread, settings)
+    tests = _one_of_each_name(test_files, tables[len(files) :], unread, settings)
     tables = [*named.values(), *tests.values()]
     if not target:
         names = ", ".join(tables[0].names.values())
@@ -47,23 +49,30 @@ def read_tables(
         x = read_columns(tables, fitted_kinds(given), settings)
     else:
         x = _chosen_columns(tables, target, site, notes, settings)
-    y = _targets(tables, target, given, settings)
     owner = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
-    rows, trains, sites = Rows(x, y), owner < len(named), None
-    test = rows.take(np.flatnonzero(~trains)) if test_files else None
-    train = rows.take(np.flatnonzero(trains)) if test_files else rows
+    trains = owner < len(named)
+    sites, index = (tuple(named), owner[trains]) if one_site_each else (None, None)
     if site:
         sites, index = _sites(tables[: len(named)], site)
-        train = Rows(train.x, train.y, index)
         notes.append(f"{tables[0].names[column_key(site)]}: the client ({some(sites)})")
-    elif one_site_each:
-        sites, train = tuple(named), Rows(train.x, train.y, owner[trains])
-    target = tables[0].names[column_key(target)]
-    return Source(train, test, sites, target=target, notes=notes, left_out=unused)
+
+    def with_targets(y: np.ndarray) -> Source:
+        rows, name = Rows(x, y), tables[0].names[column_key(target)]
+        test = rows.take(np.flatnonzero(~trains)) if tests else None
+        train = replace(rows.take(np.flatnonzero(trains)) if tests else rows, site=index)
+        return Source(train, test, sites, target=name, notes=notes, left_out=unread)
+
+    try:
+        return with_targets(_targets(tables, target, given, settings))
+    except InputError:  # Words among numbers may be a whole site's labels, and no damaged cell.
+        if not given and settings.task != "regression":
+            words = with_targets(read_words(stacked(tables, column_key(target)), ()))
+            check_labels(held_by_site(words, lambda rows: rows.y), settings.distinct)
+        raise
 
 
 def _one_of_each_name(
-    files: list[Path], tables: list[Table], unused: list[str], settings: DataSettings
+    files: list[Path], tables: list[Table], unread: list[str], settings: DataSettings
 ) -> dict[str, Table]:
     """Return the tables by their names. One that is there in two formats counts once."""
     named: dict[str, Table] = {}
@@ -77,7 +86,7 @@ def _one_of_each_name(
                 f"{first.file} and {table.file} have one name but different cells. Move one out "
                 "of the folder, or rename it if both are to be read."
             )
-        unused.append(left_out([table.file], f"{first.file} holds the same rows"))
+        unread.append(left_out([table.file], f"{first.file} holds the same rows"))
     return {stem(file): named[stem(file)] for file in files}
 
 

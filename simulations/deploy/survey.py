@@ -1,7 +1,7 @@
 """One preprocessing for all sites, from what each says of its own data."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +13,8 @@ from simulations.data.preprocessing import Column, Preprocessing, Scaling, Targe
 from simulations.data.sampling import train_and_test
 from simulations.data.settings import DataSettings
 from simulations.data.sources import read_source
+from simulations.data.spellings import check_categories, check_labels, check_source
+from simulations.data.unused import CELL_KEYS
 from strategies.incidents import printable
 
 T = TypeVar("T")
@@ -23,12 +25,13 @@ MOST_OWN_NAMES = 1000
 
 def describe(settings: DataSettings, without: str | None = None) -> Preprocessing:
     """Fit a preprocessing to one site's data, which may hold a single class, less a column."""
-    source = read_source(settings, None)
+    source = read_source(settings, None, shared=CELL_KEYS)  # They may be meant for other sites.
     labels = np.concatenate([rows.y for rows in (source.train, source.test) if rows is not None])
     classes: tuple[str, ...] | None = None
     if settings.task != "regression":
         single = (label_name(labels[0]),) if len(np.unique(labels)) == 1 else None
         classes = source.class_names or single or class_names(labels, settings)
+    check_source(source, classes is not None, None, settings.distinct)
     train, _ = train_and_test(source, classes is not None, settings)
     fitted = fit_preprocessing(source, train, classes, settings)
     if fitted.columns is None or without is None:
@@ -37,22 +40,25 @@ def describe(settings: DataSettings, without: str | None = None) -> Preprocessin
     return fitted.model_copy(update={"columns": kept})
 
 
-def merge(reports: Mapping[str, Preprocessing], f: int) -> tuple[Preprocessing, list[str]]:
+def merge(
+    reports: Mapping[str, Preprocessing], f: int, distinct: Collection[str] = ()
+) -> tuple[Preprocessing, list[str]]:
     """Return what all sites are to apply, and notes on what was left out.
 
     Names are united and numbers take the median, so that f false reports cannot skew a column
     that every site has. Where reports cannot be reconciled, the error names the odd sites.
+    `distinct` is the experiment's key.
     """
     _agree(reports, _form, "its data", "Prepare all sites' data alike.")
     _agree(reports, lambda r: _task(r.target), "its target", "Set task.")
-    target = _target({site: report.target for site, report in reports.items()})
+    target = _target({site: report.target for site, report in reports.items()}, distinct)
     if scalings := [report.scaling for report in reports.values() if report.scaling]:
         return Preprocessing(target=target, scaling=_scaling(scalings)), []
     found: dict[str, dict[str, Column]] = defaultdict(dict)
     for site, report in reports.items():
         for column in report.columns or ():
             found[column_key(column.name)][site] = column
-    columns = tuple(_column(found[key]) for key in sorted(found) if len(found[key]) > f)
+    columns = tuple(_column(found[key], distinct) for key in sorted(found) if len(found[key]) > f)
     if not columns:
         raise InputError(f"No column has values at more than {f} of the sites. Name them alike.")
     rare: dict[str, list[str]] = defaultdict(list)
@@ -96,12 +102,17 @@ def _task(target: Target) -> str:
     return "numbers" if target.classes is None else "classes"
 
 
-def _target(targets: Mapping[str, Target]) -> Target:
+def _target(targets: Mapping[str, Target], distinct: Collection[str]) -> Target:
     name = Counter(target.name for target in targets.values()).most_common(1)[0][0]
     if any(target.classes is None for target in targets.values()):
         mean, std = _pooled([(target.mean, target.std) for target in targets.values()])
         return Target(name=name, mean=float(mean), std=float(std))
-    classes = _united({site: target.classes or () for site, target in targets.items()}, "classes")
+    held = {site: target.classes or () for site, target in targets.items()}
+    # Case does not count, unless a site tells classes apart by it, as with the letters A and a.
+    key = str if any(len(set(map(fold, own))) < len(set(own)) for own in held.values()) else fold
+    classes = _united(held, "classes", key)
+    spelt = {key(label): label for label in classes}
+    check_labels({site: {spelt[key(n)] for n in own} for site, own in held.items()}, distinct)
     if len(classes) < 2:
         raise InputError(f"Every site's target is {some(classes)}: there is nothing to learn.")
     # Where a site has them all, their order is the one that a simulation would give them.
@@ -112,7 +123,7 @@ def _target(targets: Mapping[str, Target]) -> Target:
     return Target(name=name, classes=next(whole, classes))
 
 
-def _column(columns: Mapping[str, Column]) -> Column:
+def _column(columns: Mapping[str, Column], distinct: Collection[str]) -> Column:
     name = Counter(column.name for column in columns.values()).most_common(1)[0][0]
     _agree(
         columns,
@@ -122,7 +133,9 @@ def _column(columns: Mapping[str, Column]) -> Column:
     )
     if any(column.categories is not None for column in columns.values()):
         names = {site: column.categories or () for site, column in columns.items()}
-        return Column(name=name, categories=_united(names, f"categories of {some([name])}"))
+        categories = _united(names, f"categories of {some([name])}", fold)
+        check_categories(name, names, distinct)
+        return Column(name=name, categories=categories)
     mean, std = _pooled([(column.mean, column.std) for column in columns.values()])
     fill = np.median([column.fill for column in columns.values()])
     return Column(name=name, fill=float(fill), mean=float(mean), std=float(std))
@@ -143,13 +156,15 @@ def _pooled(pairs: Iterable[Sequence[object]]) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.median(np.hypot(stds, means - mean), axis=0)
 
 
-def _united(names: Mapping[str, Sequence[str]], what: str) -> tuple[str, ...]:
-    holders = Counter(key for own in names.values() for key in set(map(fold, own)))
+def _united(
+    names: Mapping[str, Sequence[str]], what: str, key: Callable[[str], str]
+) -> tuple[str, ...]:
+    holders = Counter(name for own in names.values() for name in set(map(key, own)))
     for site, own in names.items():
-        if (alone := sum(holders[fold(name)] == 1 for name in own)) > MOST_OWN_NAMES:
+        if (alone := sum(holders[key(name)] == 1 for name in own)) > MOST_OWN_NAMES:
             raise InputError(
                 f"{site} reports {alone:,} {what} that no other site has. "
                 "Agree on a preprocessing.json, and set preprocessing to it."
             )
-    spelt = {fold(name): name for own in reversed(list(names.values())) for name in own}
+    spelt = {key(name): name for own in reversed(list(names.values())) for name in own}
     return tuple(sorted(spelt.values(), key=natural_order))

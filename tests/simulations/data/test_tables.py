@@ -204,12 +204,12 @@ def test_a_saved_preprocessing_gives_one_site_the_same_inputs(table, tmp_path):
     saved.write_text(json.dumps(whole.preprocessing))
     text = "INCOME;extra;Is Sick;colour;weight;site\n1200;x;YES;Red;1,5;north\n"
     text += "2500;y;yes;pink;-4,125;south"
-    site = table(text, target=None, preprocessing=str(saved))
+    site = table(text, target=None, standardize=None, preprocessing=str(saved))
     assert torch.equal(site.x_train, whole.x_train[[0, 3]])
     assert (site.y_train.tolist(), site.classes) == ([1, 1], 2)
     for wrong, message in ("YES", "not among"), ("Red", "knows only blue"):
         with pytest.raises(InputError, match=message):
-            table(text.replace(wrong, "other"), preprocessing=str(saved))
+            table(text.replace(wrong, "other"), standardize=None, preprocessing=str(saved))
 
 
 def test_new_rows_from_a_file_or_a_dataframe(table, tmp_path):
