@@ -26,7 +26,8 @@ def load_experiment(file: Path | None = None, overrides: Iterable[str] = ()) -> 
 def read_values(file: Path) -> dict[str, Any]:
     """Read a TOML file. The relative paths among its top-level keys are relative to it."""
     try:
-        values = parse_toml(file.read_text(encoding="utf-8-sig"), str(file))
+        text = file.read_text(encoding="utf-8-sig")
+        values = parse_toml(text, str(file))
     except OSError as error:
         raise InputError(f"Cannot read the experiment file {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -37,6 +38,8 @@ def read_values(file: Path) -> dict[str, Any]:
             'Text goes in straight quotes, as in data = "mnist", '
             "and a path with backslashes in single ones, as in data = 'data\\sites.csv'."
         ) from None
+    if not text.strip():
+        raise InputError(f"{file} is empty. Write keys in it, or leave it out to use the defaults.")
     return anchored(values, file.parent)
 
 

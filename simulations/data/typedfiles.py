@@ -1,5 +1,6 @@
 """Tables whose cells have types: Excel workbooks, Parquet files and DataFrames."""
 
+import re
 import warnings
 from collections.abc import Collection
 from dataclasses import replace
@@ -25,8 +26,12 @@ from simulations.data.table import (
     named_table,
 )
 
+Merged = list[tuple[int, int, int]]
+"""Merged cells: the column from 0, and the first and last row from 1."""
+
 _BYTES_PER_CELL = 8
 """What a cell counts as towards the size limit: about its length in a CSV file."""
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+)([0-9]+):[A-Z]+([0-9]+)"')
 _FRACTIONS = (float, np.floating, Decimal)
 
 
@@ -78,7 +83,7 @@ def frame_table(file: str, frame: pd.DataFrame, rows: Any) -> Table:
 
 def read_workbook(file: Path, landmarks: Collection[str], settings: DataSettings) -> Table:
     """Read the sheet that holds the table. Others, such as notes or a codebook, are named."""
-    sheets = _sheets(file, settings)
+    sheets, merged = _sheets(file, settings)
     headers = {
         name: find_header([list(map(_text, row)) for row in rows[:ROWS_SEARCHED]], landmarks)
         for name, rows in sheets.items()
@@ -101,6 +106,9 @@ def read_workbook(file: Path, landmarks: Collection[str], settings: DataSettings
     texts = [[*map(_text, row), *[""] * (width - len(row))] for row in body]
     rows = np.arange(len(body)) + header.row + 1
     frame = pd.DataFrame(texts, index=rows, columns=range(width), dtype=object)
+    for column, top, bottom in merged[sheet]:
+        if top in frame.index and column < width:  # Only the top cell stores the value.
+            frame.loc[top:bottom, column] = frame.loc[top, column]
     table = named_table(file.name, frame, names, "Name the column, or clear the cell.")
     typed = {i for row in body for i, value in enumerate(row) if isinstance(value, float)}
     unread = [f"{file.name}, sheet {name}" for name in others]
@@ -111,14 +119,16 @@ def read_workbook(file: Path, landmarks: Collection[str], settings: DataSettings
     )
 
 
-def _sheets(file: Path, settings: DataSettings) -> dict[str, list[list[Any]]]:
-    """Return the values in each sheet's rows, up to the last that is filled.
+def _sheets(
+    file: Path, settings: DataSettings
+) -> tuple[dict[str, list[list[Any]]], dict[str, Merged]]:
+    """Return the values in each sheet's rows, up to the last that is filled, and its merged cells.
 
     They come from pandas' open workbook, since `read_excel` would turn an error such as #REF!
     into an empty cell.
     """
     sheets: dict[str, list[list[Any]]] = {}
-    blank, count = set(), 0
+    merged, blank, count = {}, set(), 0
     with warnings.catch_warnings(action="ignore"), _workbook(file, data_only=True) as workbook:
         for sheet in workbook.book.worksheets:
             sheet.reset_dimensions()  # Some programs declare too few rows.
@@ -132,9 +142,19 @@ def _sheets(file: Path, settings: DataSettings) -> dict[str, list[list[Any]]]:
                     rows[-1].pop()
             while rows and not rows[-1]:
                 rows.pop()
+            merged[sheet.title] = _merged(sheet)
         if blank:
             _check_formulas(file, blank)
-    return sheets
+    return sheets, merged
+
+
+def _merged(sheet: Any) -> Merged:
+    """Find the merged cells in a sheet's XML, as openpyxl lists none while it streams rows."""
+    from openpyxl.utils import column_index_from_string
+
+    with sheet._get_source() as source:
+        found = _MERGED.findall(source.read())
+    return [(column_index_from_string(c.decode()) - 1, int(a), int(b)) for c, a, b in found]
 
 
 def _workbook(file: Path, *, data_only: bool) -> pd.ExcelFile:

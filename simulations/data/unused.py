@@ -138,4 +138,4 @@ def _overruled(key: str) -> str:
 
 
 def _is_set(settings: DataSettings, key: str) -> bool:
-    return getattr(settings, key) != DataSettings.model_fields[key].default
+    return getattr(settings, key) not in (DataSettings.model_fields[key].default, "")

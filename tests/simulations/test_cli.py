@@ -77,6 +77,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
         ("seed = 1".encode("utf-16"), "UTF-8"),
         (b"[sweep]\nseed = [1, 2]", "fl-robust sweep"),
         (b"seed = 1\nSeed = 2", "twice"),
+        (b"", "is empty"),
     ],
 )
 def test_a_file_that_cannot_be_read_gets_its_cause(tmp_path, content, message):

@@ -126,6 +126,13 @@ def test_a_workbooks_table_is_found_among_titles_and_other_sheets(tmp_path):
     assert data.left_out[0].startswith("t.xlsx, sheet Codes, t.xlsx, sheet Notes: left out")
 
 
+def test_a_cell_merged_over_rows_holds_for_each_of_them(tmp_path):
+    rows = patients(0).dropna(subset="ward").sort_values(["y", "smoker"])
+    rows.set_index(["y", "smoker", "dose"]).to_excel(tmp_path / "t.xlsx", merge_cells=True)
+    rows.set_index(["y", "smoker", "dose"]).to_csv(tmp_path / "t.csv")
+    assert same(load(tmp_path / "t.xlsx"), load(tmp_path / "t.csv"))
+
+
 @pytest.mark.parametrize("target", ["y", "misspelt"])
 def test_a_second_sheet_of_rows_is_refused(tmp_path, target):
     path = workbook(tmp_path / "t.xlsx", East=[HEADER, *ROWS], West=[[*HEADER[:2], target], *ROWS])
