@@ -41,7 +41,8 @@ def parquet_size(file: Path) -> int:
 
     about = read_metadata(file)
     groups = [about.row_group(i) for i in range(about.num_row_groups)]
-    values = sum(g.column(i).num_values for g in groups for i in range(about.num_columns))
+    # Not from each column's own count: pyarrow aborts the process if that record is damaged.
+    values = sum(group.num_rows for group in groups) * about.num_columns
     return max(values * _BYTES_PER_CELL, sum(group.total_byte_size for group in groups))
 
 

@@ -1,5 +1,6 @@
 """Tables in each format, and what a folder or an archive holds besides its data."""
 
+import contextlib
 import gzip
 import json
 from decimal import Decimal
@@ -229,6 +230,17 @@ def test_a_damaged_shape_and_a_cut_parquet_file_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match=r"Cannot read t\.parquet"):
         load(path)
+
+
+def test_a_damaged_parquet_footer_never_aborts_the_process(tmp_path):
+    pd.DataFrame({"x": [0.5, 1.5], "y": [0, 1]}).to_parquet(path := tmp_path / "t.parquet")
+    whole = path.read_bytes()
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    for at in range(footer, footer + 60):
+        for bit in 1, 2:
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
+            with contextlib.suppress(InputError):
+                load(path)
 
 
 def scaling(classes=("a", "b"), **parts):
