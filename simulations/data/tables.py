@@ -1,23 +1,26 @@
 """Tables as data: one file, or a folder with one for each client."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from fl_robust.errors import InputError
-from simulations.data.cells import EMPTY, read_words
+from simulations.data.cells import EMPTY, read_numbers, read_words
 from simulations.data.columns import Kind, fitted_kinds, read_columns, stacked
-from simulations.data.dataset import Rows, Source, check_size
+from simulations.data.dataset import Rows, Source
+from simulations.data.formats import is_text, left_out, stem
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.settings import DataSettings
-from simulations.data.tablefile import Table, read_table
+from simulations.data.spellings import check_labels, held_by_site
+from simulations.data.table import Table
+from simulations.data.tablefile import read_table_files
 from simulations.partitions import site_column
 
 MOST_GUESSED_CATEGORIES = 100
-_MEMORY_PER_BYTE = 10  # While a table is read, each of its cells is a Python string.
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|row|rownames|unnamed(: 0| 1))|.*[a-z]I[dD]")
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean):?")
 
@@ -30,10 +33,12 @@ def read_tables(
     settings: DataSettings,
 ) -> Source:
     """Read tables that have the same columns, in any order, into rows of numbers and words."""
-    size = sum(file.stat().st_size for file in files + test_files)
-    check_size(size * _MEMORY_PER_BYTE, f"Reading {size / 1e6:,.0f} MB of tables", settings)
     target = settings.target or (given.target.name if given else None)
-    tables = [read_table(file, [target] if target else [], settings) for file in files + test_files]
+    tables = read_table_files(files + test_files, [target] if target else [], settings)
+    unread = [note for table in tables for note in table.left_out]
+    named = _one_of_each_name(files, tables[: len(files)], unread, settings)
+    tests = _one_of_each_name(test_files, tables[len(files) :], unread, settings)
+    tables = [*named.values(), *tests.values()]
     if not target:
         names = ", ".join(tables[0].names.values())
         raise InputError(f"Set target to the column of {tables[0].file} to predict: {names}.")
@@ -44,18 +49,58 @@ def read_tables(
         x = read_columns(tables, fitted_kinds(given), settings)
     else:
         x = _chosen_columns(tables, target, site, notes, settings)
-    y = _targets(tables, target, given, settings)
     owner = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
-    rows, trains, sites = Rows(x, y), owner < len(files), None
-    test = rows.take(np.flatnonzero(~trains)) if test_files else None
-    train = rows.take(np.flatnonzero(trains)) if test_files else rows
+    trains = owner < len(named)
+    sites, index = (tuple(named), owner[trains]) if one_site_each else (None, None)
     if site:
-        sites, index = _sites(tables[: len(files)], site)
-        train = Rows(train.x, train.y, index)
+        sites, index = _sites(tables[: len(named)], site)
         notes.append(f"{tables[0].names[column_key(site)]}: the client ({some(sites)})")
-    elif one_site_each:
-        sites, train = tuple(file.stem for file in files), Rows(train.x, train.y, owner[trains])
-    return Source(train, test, sites, target=tables[0].names[column_key(target)], notes=notes)
+
+    def with_targets(y: np.ndarray) -> Source:
+        rows, name = Rows(x, y), tables[0].names[column_key(target)]
+        test = rows.take(np.flatnonzero(~trains)) if tests else None
+        train = replace(rows.take(np.flatnonzero(trains)) if tests else rows, site=index)
+        return Source(train, test, sites, target=name, notes=notes, left_out=unread)
+
+    try:
+        return with_targets(_targets(tables, target, given, settings))
+    except InputError:  # Words among numbers may be a whole site's labels, and no damaged cell.
+        if not given and settings.task != "regression":
+            words = with_targets(read_words(stacked(tables, column_key(target)), ()))
+            check_labels(held_by_site(words, lambda rows: rows.y), settings.distinct)
+        raise
+
+
+def _one_of_each_name(
+    files: list[Path], tables: list[Table], unread: list[str], settings: DataSettings
+) -> dict[str, Table]:
+    """Return the tables by their names. One that is there in two formats counts once."""
+    named: dict[str, Table] = {}
+    # Formats may round differently, so the text is kept however the others are named.
+    for file, table in sorted(zip(files, tables, strict=True), key=lambda p: not is_text(p[0])):
+        first = named.setdefault(stem(file), table)
+        if first is table:
+            continue
+        if not _same_cells(first, table, settings):
+            raise InputError(
+                f"{first.file} and {table.file} have one name but different cells. Move one out "
+                "of the folder, or rename it if both are to be read."
+            )
+        unread.append(left_out([table.file], f"{first.file} holds the same rows"))
+    return {stem(file): named[stem(file)] for file in files}
+
+
+def _same_cells(one: Table, other: Table, settings: DataSettings) -> bool:
+    if one.names.keys() != other.names.keys() or len(one.cells) != len(other.cells):
+        return False
+    numbers = [read_numbers(table, table.names, settings) for table in (one, other)]
+    for key in one.names:
+        a, b = (read[key] for read in numbers)
+        words = np.split(read_words(stacked([one, other], key), ()), 2)
+        close = np.isclose(a.values, b.values, rtol=1e-12, atol=0, equal_nan=True)
+        if not np.where(a.other | b.other, words[0] == words[1], close).all():
+            return False
+    return True
 
 
 def _labelled_rows(table: Table, target: str, notes: list[str], settings: DataSettings) -> Table:
