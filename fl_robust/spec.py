@@ -5,7 +5,7 @@ import inspect
 import math
 import re
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -148,6 +148,10 @@ class Registry(Mapping[str, Callable[..., T]], Generic[T]):
             return factory
 
         return add
+
+    def forget(self, modules: Container[str]) -> None:
+        """Remove what these modules defined, before they run again."""
+        self._factories = {k: v for k, v in self.items() if _origin(v)[0] not in modules}
 
     def build(self, spec: str | Call) -> T:
         """Build what a one-stage spec names, after checking its keys and its values' types."""

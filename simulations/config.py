@@ -111,7 +111,7 @@ class Experiment(DataSettings):
 
     def identity(self) -> dict[str, Any]:
         """Return the keys that decide the result of each round."""
-        return self.model_dump(mode="json", exclude={*PLACEMENT_KEYS, "rounds"})
+        return self.model_dump(mode="json", exclude={*PLACEMENT_KEYS, "rounds", "distinct"})
 
     def lr_at(self, round_: int) -> float:
         """Return the step size of a round, which counts from 1."""

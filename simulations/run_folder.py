@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import tomllib
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,8 @@ import tomli_w
 from fl_robust.errors import InputError
 from simulations.config import Experiment
 from simulations.data.settings import split_reference
+from simulations.data.unused import unused_keys
+from simulations.experiment_file import parse_toml
 from simulations.files import csv_text, replacing, write_json, write_text
 from simulations.run_logs import Extent, cut_back, extent_of, plain_text
 
@@ -105,7 +106,7 @@ class RunFolder:
 
     def experiment(self) -> Experiment:
         try:
-            return Experiment.of(tomllib.loads((self.path / EXPERIMENT).read_text("utf-8-sig")))
+            return Experiment.of(parse_toml((self.path / EXPERIMENT).read_text("utf-8-sig"), "it"))
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {self.path / EXPERIMENT}: {error}") from None
 
@@ -137,8 +138,11 @@ class RunFolder:
             (self.path / n).exists() for n in _RESULTS
         ):
             return  # the first sitting ended between its first two writes
-        ours, theirs = experiment.identity(), self.experiment().identity()
-        if changed := [key for key in ours if ours[key] != theirs[key]]:
+        stored = self.experiment()
+        ours, theirs = experiment.identity(), stored.identity()
+        # Earlier releases stored keys that had no effect, and a run goes on without them.
+        dropped = unused_keys(stored).keys() ^ unused_keys(experiment).keys()
+        if changed := [key for key in ours if ours[key] != theirs[key] and key not in dropped]:
             key = changed[0]
             raise InputError(
                 f"{self.path} holds another experiment: its {key} is {theirs[key]!r}, "

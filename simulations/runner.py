@@ -17,6 +17,8 @@ from simulations import run_folder as names
 from simulations.adversary import Adversary, Dropouts
 from simulations.config import Experiment
 from simulations.data.dataset import Data
+from simulations.data.loading import load_data
+from simulations.data.unused import UnusedKey
 from simulations.engines.local import DirectGrid
 from simulations.engines.private import allow_messages
 from simulations.evaluation import Evaluator
@@ -54,9 +56,17 @@ class Run:
             experiment.engine == "ray" and experiment.ray_address and experiment.device != "cpu"
         )
         device = parties.choose_device("auto" if remote else experiment.device)
-        self.plan = plan = Plan.of(experiment, device, data, splitter)
+        refusal = None
+        try:
+            plan = Plan.of(experiment, device, data, splitter)
+        except UnusedKey as error:  # a run that was begun with such a key may still go on
+            refusal, data = error, load_data(experiment, shared=Experiment.model_fields)
+            plan = Plan.of(experiment, device, data, splitter)
+        self.plan = plan
         self.experiment = plan.experiment
         self.folder = RunFolder(out or Path("runs") / folder_name(plan.experiment))
+        if refusal and self.folder.summary() is None:
+            raise refusal
         self.strategy = parties.build_strategy(
             plan.experiment, plan.roster, plan.layout, plan.device
         )

@@ -97,8 +97,7 @@ def _forget(package: str, modules: Iterable[str]) -> None:
             with suppress(OSError):
                 Path(cached).unlink()
     for registry in (RULES, PRE_AGGREGATORS, ATTACKS):
-        for key in [key for key, own in registry.items() if own.__module__ in names]:
-            del registry._factories[key]
+        registry.forget(names)
     _open_package(package)
 
 

@@ -242,6 +242,7 @@ class RobustStrategy(FedAvg):
         self._attendance = Attendance(self.f, self.aggregator.quorum, timeout)
         self._requests: dict[str, dict[int, Message]] = {"train": {}, "evaluate": {}}
         self._outcomes: Counter[str] = Counter()
+        self._losses: Counter[str] = Counter()  # why updates were lost, until the first step
         self._model: GlobalModel | None = None
         self._screen: Screen | None = None
         self._trained: tuple[Slot, ...] = ()
@@ -264,6 +265,10 @@ class RobustStrategy(FedAvg):
         self.last = RoundResult("too few replies", updates.nodes, updates.matrices[0])
         parts = self._advance(server_round, model, updates, self.last)
         self._outcomes[self.last.outcome] += 1
+        if not self._outcomes["stepped"]:
+            self._losses.update(
+                i.reason for i in self.incidents if i.round == server_round and i.refused
+            )
         if parts is None:
             self._warn("Round %d leaves the model as it was: %s", server_round, self.last.outcome)
             return model.arrays
@@ -303,7 +308,7 @@ class RobustStrategy(FedAvg):
         if self._outcomes.most_common(1)[0][0] == "overflow":
             return "The steps overflowed it. Lower the learning rate."
         needs = f"A round needs {self.aggregator.quorum} usable replies, with f = {self.f}."
-        return f"{needs} {commonest_cause(self.incidents) or 'Ask more nodes.'}"
+        return f"{needs} {commonest_cause(self._losses) if self._losses else 'Ask more nodes.'}"
 
     def _sample(
         self, grid: Grid, kind: str, server_round: int, fraction: float, least: int, for_rule: int

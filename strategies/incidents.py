@@ -1,7 +1,7 @@
 """The record of a reply that was missing, refused or partly ignored."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 Kind = Literal["missing", "error", "sender", "malformed", "nonfinite", "converted", "metrics"]
@@ -24,11 +24,8 @@ class Incident(NamedTuple):
         return self.kind not in ("converted", "metrics")
 
 
-def commonest_cause(incidents: Iterable[Incident]) -> str | None:
-    """Say why most of the refused replies were refused."""
-    reasons = Counter(incident.reason for incident in incidents if incident.refused)
-    if not reasons:
-        return None
+def commonest_cause(reasons: Counter[str]) -> str:
+    """Say why most of the lost replies were lost."""
     reason, count = reasons.most_common(1)[0]
     cause = f"The commonest cause, in {count:,} of {reasons.total():,} lost replies: {reason}"
     if "fitins." in reason:

@@ -114,6 +114,11 @@ def closing_summary(summary: Mapping[str, Any]) -> str:
             f"{summary['refused_replies']} replies were missing or refused, and "
             f"{summary['skipped_rounds']} rounds skipped: see incidents.csv."
         )
+    if summary["padded_rounds"]:
+        lines.append(
+            f"{summary['padded_rounds']} rounds had too few replies for the rule, and took a "
+            "cautious step."
+        )
     if summary["rounds_over_f"]:
         lines.append(f"{summary['rounds_over_f']} rounds held more than f attackers.")
     if not summary["guaranteed"]:

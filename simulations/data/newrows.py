@@ -71,6 +71,8 @@ def load_model(folder: str | Path) -> nn.Module:
     model = build_model(experiment, blank_data(experiment, fitted))
     with reading(str(run.path / MODEL), "Give the folder of a finished run, with its own model."):
         weights = load_file(run.path / MODEL)
+    if (summary := run.summary()) and summary["status"] != "unfinished":
+        run.check_model(summary)
     model.load_state_dict(weights)
     return model.eval()
 

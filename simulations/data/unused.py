@@ -20,17 +20,17 @@ FUNCTION_KEYS = ("data_dir", "target", "features", "ignore")
 
 _COLUMN_KEYS = ("target", "features", "ignore", "categorical")
 _FITTING_KEYS = ("features", "ignore", "categorical", "task", "standardize", "image_size")
-_PARTICULAR = ("data_dir", *_COLUMN_KEYS, *CELL_KEYS, "image_size", "distinct")
+_PARTICULAR = (*_COLUMN_KEYS, *CELL_KEYS, "image_size", "distinct")
 _KINDS = {  # what to call each, and which of the particular keys it uses
     "digits": ("digits, which comes with scikit-learn", ()),
-    "published": ("a published data set", ("data_dir",)),
+    "published": ("a published data set", ()),
     "function": ("this function's data", ("distinct",)),
     "tables": ("tables", (*_COLUMN_KEYS, *CELL_KEYS, "distinct")),
     "typed": ("Excel and Parquet tables", (*_COLUMN_KEYS, "missing", "decimal", "distinct")),
     "images": ("a folder of images, whose subfolders are the classes", ("image_size", "distinct")),
     "arrays": ("an .npz, whose inputs and targets are x and y", ("features", "ignore", "distinct")),
     "LIBSVM lines": ("LIBSVM lines", ("features", "ignore", "distinct")),
-    "elsewhere": ("data that is not on this machine", ("data_dir", *CELL_KEYS, "distinct")),
+    "elsewhere": ("data that is not on this machine", (*CELL_KEYS, "distinct")),
 }
 
 
@@ -51,9 +51,8 @@ def unused_keys(settings: DataSettings, kind: str | None = None) -> dict[str, st
     what, used = _KINDS[kind]
     unused = {key: f"{key} has no effect on {what}" for key in _PARTICULAR if key not in used}
     if kind == "function":
-        unused |= {
-            key: f"{unused[key]}, whose samples have no such fields" for key in FUNCTION_KEYS
-        }
+        for key in FUNCTION_KEYS[1:]:
+            unused[key] += ", whose samples have no such fields"
         unused["data_dir"] = "data_dir has no effect on a function that does not take it"
     if settings.preprocessing:
         for key in _FITTING_KEYS:

@@ -5,7 +5,6 @@ import datetime
 import ipaddress
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from filelock import FileLock, Timeout
 
 from fl_robust.errors import InputError
+from simulations.experiment_file import parse_toml
 from simulations.data.names import natural_order
 
 LOOPBACK = "127.0.0.1"
@@ -37,7 +37,7 @@ class _Folder:
     def address(self) -> str:
         """Where the sites reach the server, as HOST:PORT."""
         try:
-            address = tomllib.loads((self.path / SETTINGS).read_text("utf-8-sig"))["address"]
+            address = parse_toml((self.path / SETTINGS).read_text("utf-8-sig"), "it")["address"]
         except (OSError, ValueError, KeyError) as error:
             raise InputError(
                 f"Cannot read the address in {self.path / SETTINGS}: {error}"

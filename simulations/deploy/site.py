@@ -20,6 +20,7 @@ from simulations.data.dataset import Data
 from simulations.data.loading import load_data
 from simulations.data.prepared import data_of
 from simulations.data.settings import built_in_name, split_reference
+from simulations.data.unused import CELL_KEYS, UnusedKey
 from simulations.deploy import survey
 from simulations.deploy.briefing import BRIEFING, PREPARE, SITE_DATA, SURVEY, Briefing, Refusal
 from simulations.deploy.sealing import seal, unseal
@@ -79,7 +80,7 @@ class Site:
             message.content = unseal(message.content)
             answer = self._answer(message)
             return Message(answer if isinstance(answer, Error) else seal(answer), reply_to=message)
-        except Refusal as error:
+        except (Refusal, UnusedKey) as error:
             self.say(f"This site cannot take part. {error}")
             reason = str(error)
         except Exception as error:
@@ -137,7 +138,8 @@ class Site:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "preprocessing.json"
             file.write_text(briefing.preprocessing.model_dump_json(), "utf-8")
-            return load_data(self._reading(experiment, preprocessing=str(file)))
+            shared = set(CELL_KEYS) - self.keys.keys()  # the server's may be meant for other sites
+            return load_data(self._reading(experiment, preprocessing=str(file)), shared)
 
 
 class _Seat:

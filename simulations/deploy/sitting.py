@@ -81,7 +81,8 @@ class Sitting:
             except (KeyError, ValueError):
                 faults[place] = "Its description of its data is unreadable, or over 1 MB."
         self._judge(faults, spare=0)
-        merged, notes = survey.merge(reports, self.grid.briefing.roster.f)
+        briefing = self.grid.briefing
+        merged, notes = survey.merge(reports, briefing.roster.f, briefing.keys["distinct"])
         for note in notes:
             self.say(note)
         return merged

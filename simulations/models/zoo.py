@@ -47,8 +47,10 @@ def logreg(bias: bool = True) -> Builder:
 @MODELS.register("mlp")
 def mlp(hidden: int = 100, layers: int = 1, dropout: float = 0.0) -> Builder:
     """A perceptron with `layers` hidden layers of `hidden` ReLU units."""
-    if hidden < 1 or layers < 1 or not 0 <= dropout < 1:
-        raise InputError("mlp: hidden and layers must be 1 or more, and dropout from 0 to below 1.")
+    if hidden < 1 or not 1 <= layers <= 1000 or not 0 <= dropout < 1:
+        raise InputError(
+            "mlp: hidden must be 1 or more, layers from 1 to 1,000, and dropout from 0 to below 1."
+        )
     return lambda shape, outputs: _dense([math.prod(shape), *[hidden] * layers], outputs, dropout)
 
 

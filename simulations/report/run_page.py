@@ -86,7 +86,7 @@ def write_run_report(path: Path, *, figures: bool = False) -> None:
         more=len(incidents[_MOST_INCIDENTS:]),
         # A page gets passed on, so it names files without their folders, and no cluster.
         keys=[(k, brief(v)) for k, v in experiment.values().items() if k != "ray_address"],
-        summary=[(k, v) for k, v in (summary | versions).items() if v not in (None, versions)],
+        summary=[(k, v) for k, v in (summary | versions).items() if not isinstance(v, dict | None)],
     )
     write_text(path / REPORT, page)
 
@@ -100,6 +100,7 @@ def _alerts(summary: dict[str, Any]) -> list[str]:
     }
     for key, what in (
         ("rounds_over_f", "held more than f attackers"),
+        ("padded_rounds", "had too few replies for the rule"),
         ("skipped_rounds", "skipped"),
     ):
         alerts[f"{count(summary.get(key) or 0, 'round')} {what}."] = bool(summary.get(key))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from simulations.runner import Run
 from simulations.sweep import Cell
+from simulations.sweep.checks import Loader
 from simulations.sweep.worker import alone
 
 _TIMED_SECONDS = 0.5
@@ -17,7 +18,7 @@ def forecast(cells: Sequence[Cell]) -> tuple[float, float]:
     """Return the seconds of a round, and of all these runs one after another."""
     typical = cells[len(cells) // 2].experiment
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run(alone(typical), Path(scratch))
+        run = Run(alone(typical), Path(scratch), data=Loader()(typical))
         with run.engine() as (engine, rows):
             loop = run.loop(engine, rows)
             a_round = _seconds(loop.train_round)

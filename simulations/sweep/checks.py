@@ -1,5 +1,6 @@
 """What can be known before a sweep starts: mistakes, impossible cells, and the memory of a run."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -12,6 +13,7 @@ from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
 from simulations.data.settings import DataSettings
+from simulations.data.unused import check_shared
 from simulations.fingerprints import code_digests, fingerprint
 from simulations.roster import Roster
 from simulations.run_folder import changed_code
@@ -62,7 +64,7 @@ class Loader:
     def __call__(self, experiment: Experiment) -> Data:
         if (key := data_key(experiment)) not in self._kept:
             self._kept.clear()
-            self._kept[key] = load_data(experiment)
+            self._kept[key] = load_data(experiment, shared=DataSettings.model_fields)
         return self._kept[key]
 
 
@@ -126,9 +128,11 @@ def survey(
         footprint = tuple(getattr(cell.experiment, key) for key in _FOOTPRINT)
         groups[data_key(cell.experiment)[:-1]][footprint].append(cell)
     problems: dict[str, Outcome] = {}
-    most = 0.0
+    most, unused, left_out = 0.0, [], dict[str, None]()
     for sizes in reversed(groups.values()):  # so that the first cell's data stays loaded
-        data = load(next(iter(sizes.values()))[0].experiment)
+        data = load(first := next(iter(sizes.values()))[0].experiment)
+        unused.append((first, data.unused))
+        left_out |= dict.fromkeys(data.left_out)
         sites = len(data.sites) if data.sites else None
         for group in sizes.values():
             problems |= _check_rosters(group, sites)
@@ -141,6 +145,10 @@ def survey(
                     most = max(most, resources.run_bytes(job.plan) + held)
                     break
                 problems[cell.name] = job
+    if not folder.begun():  # Its finished runs may be the ones that use a key.
+        check_shared(unused)
+    for note in left_out:
+        logging.getLogger(__name__).warning(note)
     return problems, most
 
 

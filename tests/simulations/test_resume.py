@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from fl_robust import InputError
+from simulations.data.newrows import load_model
 from simulations.files import locked
 from simulations.run_folder import LOGS
 from simulations.runner import Run
@@ -170,8 +171,9 @@ def test_another_model_is_neither_passed_off_nor_overwritten(tmp_path):
     run(tmp_path)
     model = tmp_path / "model.safetensors"
     model.write_bytes(changed := model.read_bytes()[:-40] + bytes(40))
-    with pytest.raises(InputError, match="not the model that the run saved"):
-        run(tmp_path)
+    for use in (run, load_model):
+        with pytest.raises(InputError, match="not the model that the run saved"):
+            use(tmp_path)
     assert model.read_bytes() == changed
 
 

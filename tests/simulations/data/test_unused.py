@@ -98,6 +98,8 @@ def test_a_key_changes_the_data_or_is_refused(data):
     changes = CHANGES | {"standardize": data.startswith("own")}
     if not data.startswith("t."):  # In tables these settle only what would be refused.
         changes |= {"decimal": ","} | ({"distinct": "a"} if data == "digits" else {})
+    if not data.startswith("own"):  # It describes the machine, so a script may always pass it.
+        assert result(load_data(settings(data, data_dir=changes.pop("data_dir")))) == plain
     if data == "own.py:rows":
         changes["features"] = "label"
     for key, value in changes.items():

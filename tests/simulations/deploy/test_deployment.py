@@ -396,3 +396,19 @@ def test_the_presets_take_local_steps(preset):
 def test_a_misspelt_target_is_named_at_the_server(federation):
     with pytest.raises(InputError, match="has no column 'outcme'"):
         federation.submit(target="outcme")
+
+
+def test_sites_use_any_format_and_the_keys_that_suit_them(federation, tmp_path):
+    for name, write in ("east.parquet", "to_parquet"), ("west.xlsx", "to_excel"):
+        getattr(pd.read_csv(federation.tables[name[:4]]), write)(tmp_path / name, index=False)
+        federation.start(name[:4], data=str(tmp_path / name))
+    assert federation.submit(encoding="cp1252", rounds=10)["test_accuracy"] > 0.85
+    with pytest.raises(InputError, match="image_size has no effect on tables"):
+        federation.submit("other", image_size=8)
+
+
+def test_a_site_with_its_own_spelling_of_the_labels_is_named(federation):
+    federation.edit("north", lambda rows: rows.assign(outcome=rows.outcome.str[0]))
+    with pytest.raises(InputError, match="i, w in north"):
+        federation.submit()
+    assert federation.submit(distinct="i,w")["status"] == "completed"

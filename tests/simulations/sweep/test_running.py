@@ -29,7 +29,7 @@ def test_a_cell_is_the_run_that_it_would_be_alone(tmp_path):
 
 def test_data_is_loaded_once_a_seed_and_whole_seeds_come_first(tmp_path, monkeypatch):
     loads, load = [], checks.load_data
-    monkeypatch.setattr(checks, "load_data", lambda e: loads.append(e.seed) or load(e))
+    monkeypatch.setattr(checks, "load_data", lambda e, **k: loads.append(e.seed) or load(e, **k))
     monkeypatch.setattr("simulations.plan.load_data", None)
     _, done = sweep(tmp_path, partition=["iid", "sorted"], seed=[0, 1])
     assert loads == [0, 1]
