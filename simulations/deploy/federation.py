@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from filelock import FileLock, Timeout
 
 from fl_robust.errors import InputError
-from simulations.experiment_file import parse_toml
 from simulations.data.names import natural_order
+from simulations.experiment_file import parse_toml
 
 LOOPBACK = "127.0.0.1"
 SETTINGS, AUTHORITY = "federation.toml", "ca.crt"
