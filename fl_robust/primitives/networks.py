@@ -8,7 +8,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from fl_robust.primitives.simd import cached, emit_exchange, intrinsic
+from fl_robust.primitives.caching import cached
+from fl_robust.primitives.simd import emit_exchange, intrinsic
 
 
 def merge_exchange(size: int) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """Pointers and short vectors for numba, so that kernels do not depend on its auto-vectoriser.
 
 The vectors are LLVM's portable ones, with a fixed number of lanes. They become AVX on x86 and
-NEON on Arm. numba's cache does not notice changes here: delete `__pycache__` after making one.
+NEON on Arm.
 """
 
 import operator
@@ -14,16 +14,10 @@ from numba import extending
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from fl_robust.primitives.caching import cached
+
 intrinsic: Any = extending.intrinsic  # its annotations describe the typer, not the call
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-
-
-def cached(compiler: Any, function: Callable[..., Any], **options: Any) -> Any:
-    """Apply a numba decorator, keeping the machine code on disk where that is possible."""
-    try:
-        return compiler(cache=True, **options)(function)
-    except RuntimeError:  # neither the package's folder nor the user's cache is writable
-        return compiler(**options)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
