@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from fl_robust.primitives.forking import openmp
+
 # After each parallel operation, torch's OpenMP threads spin for a while, and would take cores
 # from a second pool. So kernels borrow them, where torch is built on a runtime that allows it.
 _Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_fork_join = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_fork_join = openmp("GOMP_parallel")
 
 
 def run_tasks(task: Callable[[int], None], count: int) -> None:
