@@ -60,7 +60,7 @@ class Bucketing(PreAggregator):
         return -(-n // self.s)
 
     def apply(self, rows: Rows, context: Context) -> Rows:
-        buckets = context.generator().permutation(rows.n) // self.s
+        buckets = context.generator().permutation(rows.n) // min(self.s, rows.n)
         context.places = buckets if context.places is None else buckets[context.places]
         count = self.output_n(rows.n)
         mixing = np.zeros((count, rows.n))

@@ -1,11 +1,14 @@
 """Who takes part in an experiment, and whether its defence can take that."""
 
+from bisect import bisect
 from dataclasses import dataclass
 
 from fl_robust import ATTACKS, Aggregator, InputError, MoNNA, make_aggregator
 from fl_robust.spec import parse_spec
 from simulations.config import DEFAULT_CLIENTS, Experiment
 from simulations.userfiles import load_module
+
+MOST_CLIENTS = 10_000_000
 
 _CONFIDENCE = 0.99
 
@@ -47,6 +50,12 @@ class Roster:
         if byzantine is None:
             byzantine = _default_byzantine(experiment, sites or experiment.honest, attacks)
         clients, honest = _count(experiment, byzantine, byzantine if attacks else 0, sites)
+        if max(clients, byzantine) > MOST_CLIENTS:
+            key = max(("clients", "honest", "byzantine"), key=lambda k: getattr(experiment, k) or 0)
+            raise InputError(
+                f"{key} = {getattr(experiment, key)} is too many: an experiment can have "
+                f"{MOST_CLIENTS:,} clients at most."
+            )
         per_round = experiment.clients_per_round or clients
         if per_round > clients:
             raise InputError(f"clients_per_round = {per_round}, but there are {clients} clients.")
@@ -72,13 +81,12 @@ class Roster:
         key = "byzantine" if experiment.f is None else "f"
         # Where the honest clients are fixed, each attacker fewer is a client fewer.
         shrinks = key == "byzantine" and self.attackers > 0 and honest_fixed
-        fewer = (
-            f
-            for f in reversed(range(self.f))
-            if _rule(experiment, f).min_n <= (self.honest + f if shrinks else self.clients)
-        )
-        most = next(fewer, None)
-        fix = "" if most is None else f", or set {key} = {most} or less"
+
+        def too_many(f: int) -> bool:
+            return _rule(experiment, f).min_n > (self.honest + f if shrinks else self.clients)
+
+        least_refused = bisect(range(min(self.f, self.clients)), False, key=too_many)
+        fix = f", or set {key} = {least_refused - 1} or less" if least_refused else ""
         raise InputError(f"{cause}, but there are {self.clients}. Add clients{fix}.")
 
     def _sampling_advice(self, experiment: Experiment) -> str:
