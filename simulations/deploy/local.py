@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from fl_robust import InputError
-from simulations import runner
+from fl_robust.memory import require_memory
+from simulations import resources, runner
 from simulations.config import Experiment
 from simulations.deploy import federation, front
 from simulations.deploy.briefing import code_files
@@ -44,17 +44,13 @@ class LocalDeployment(Deployment):
         front.find_haproxy()
         self.plan = plan = Plan.of(experiment)
         self._settle(plan.experiment, plan.roster, out, drill, patience, say)
-        _ = plan.layout
+        self._nodes = plan.roster.honest if drill else plan.roster.clients
+        needed = self._nodes * _NODE_BYTES + resources.run_bytes(plan)
+        require_memory(needed, f"{self._nodes:,} nodes", "Use fewer clients or a smaller model.")
         if plan.roster.attackers:
             plan.attackers()
-        self._nodes = plan.roster.honest if drill else plan.roster.clients
         how = f"deployed with drill {drill}: {plan.data.fingerprint}"
         self._fingerprint = runner.fingerprint(plan.experiment, how)
-        if self._nodes * _NODE_BYTES > (free := psutil.virtual_memory().available):
-            raise InputError(
-                f"{self._nodes} nodes need about {self._nodes * _NODE_BYTES / 1e9:.1f} GB of "
-                f"memory, and {free / 1e9:.1f} GB is free. Lower clients."
-            )
 
     @contextlib.contextmanager
     def _sitting(self) -> Iterator[Sitting]:
