@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from fl_robust import (
 )
 from fl_robust.memory import TooLarge as TooLarge
 from fl_robust.memory import require_memory, square_bytes
+from simulations.engines.ray_cluster import free_resources
 from simulations.plan import Plan
 
 PROCESS_BYTES = 0.6e9
@@ -140,6 +141,7 @@ class Placement:
     cpus: float
     gpus: float
     device: str
+    memory: float = field(default=0, repr=False)
 
     @classmethod
     def of(
@@ -153,7 +155,7 @@ class Placement:
         gpu_bytes: float = math.inf,
         cores_a_machine: float = 1,
     ) -> "Placement":
-        """Share Ray's resources among at most `jobs` actors.
+        """Share the free resources of a `cluster` among at most `jobs` actors.
 
         Each needs `actor_bytes` beyond an idle process, and one GPU has `gpu_bytes`.
 
@@ -161,26 +163,28 @@ class Placement:
         ...              device="cuda", actor_bytes=3e9, gpu_bytes=16e9)
         Placement(actors=6, cpus=1, gpus=0.3333, device='cuda')
         """
-        cores, gpus = cluster.get("CPU", 1), int(cluster.get("GPU", 0))
+        cores, gpus = cluster.get("CPU", 1), cluster.get("GPU", 0)
         if device.startswith("cuda") and not gpus:
             raise InputError(f'device = "{device}", but Ray has no GPU. Set device = "cpu".')
         gpus *= device != "cpu"
-        fit = cluster.get("memory", math.inf) / (PROCESS_BYTES + actor_bytes)
+        memory = PROCESS_BYTES + actor_bytes
+        fit = cluster.get("memory", math.inf) / memory
         if gpus:
             fit = min(fit, gpus * max(1, int(min(gpu_bytes / (CUDA_BYTES + actor_bytes), 1e3))))
         actors = max(1, int(min(jobs, workers or min(cores, fit))))
         if actors > max(1, fit):
             raise InputError(
                 f"workers = {workers} would not fit in memory: each needs about "
-                f"{(PROCESS_BYTES + actor_bytes) / 1e9:.1f} GB. Set workers = {max(1, int(fit))}."
+                f"{memory / 1e9:.1f} GB. Set workers = {max(1, int(fit))}."
             )
         if actors > cores:
             cpus = _share(math.ceil(actors / cores))
         else:
             cpus = 1 if gpus else int(min(cores // actors, cores_a_machine))
+        memory = min(memory, cluster.get("memory", 0))  # one actor may try in any case
         if not gpus:
-            return cls(actors, cpus, 0, "cpu")
-        return cls(actors, cpus, _share(math.ceil(actors / gpus)), device.partition(":")[0])
+            return cls(actors, cpus, 0, "cpu", memory)
+        return cls(actors, cpus, _share(math.ceil(actors / gpus)), device.partition(":")[0], memory)
 
 
 def _share(ways: int) -> float:
@@ -189,20 +193,18 @@ def _share(ways: int) -> float:
 
 
 def place(*, jobs: int, workers: int | None, device: str, actor_bytes: float) -> Placement:
-    """Share the running Ray's resources. Its GPUs are taken to be like this machine's."""
-    import ray
-
+    """Share what is free of the running Ray. Its GPUs are taken to be like this machine's."""
     gpu_bytes = (
         torch.cuda.mem_get_info()[0] if device != "cpu" and torch.cuda.is_available() else 16e9
     )
-    cores = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    free, machines = free_resources(gpus=device != "cpu")
     return Placement.of(
-        ray.cluster_resources(),
+        free,
         jobs=jobs,
         workers=workers,
         device=device,
         actor_bytes=actor_bytes,
         gpu_bytes=gpu_bytes,
         # Only on one machine is it certain that actors of several cores all find a place.
-        cores_a_machine=cores[0] if len(cores) == 1 else 1,
+        cores_a_machine=free["CPU"] if machines == 1 else 1,
     )

@@ -1,5 +1,6 @@
 """The `ray` engine: each actor keeps a fixed group of clients, and is called once a round."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,19 +9,27 @@ from typing import Any
 import ray
 import torch
 from flwr.app import Message
-from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
+from ray.exceptions import (
+    GetTimeoutError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+)
 from torch import Tensor
 
 from clients import make_client_app
 from fl_robust import InputError, wire
 from simulations import parties
 from simulations.engines.local import LocalGrid
+from simulations.engines.ray_cluster import require_any, reserved
 from simulations.plan import Plan
 from simulations.resources import Placement
 from simulations.userfiles import load_module
 from strategies.exchange import ExchangeGrid
 
 _ATTEMPTS = 4
+_POLL_SECONDS = 1.0
 
 Memories = dict[int, wire.TensorRecord]
 
@@ -34,17 +43,20 @@ class RayGrid(ExchangeGrid):
 
     def __init__(self, plan: Plan, rows: Tensor, active: int, placement: Placement) -> None:
         super().__init__()
-        self._rows, self._active, self._placement = rows, active, placement
-        self._actor_of = [
-            min(node * placement.actors // active, placement.actors - 1)
-            for node in range(len(rows))
-        ]
+        self._rows, self._active = rows, active
         data = plan.data
         bare = replace(data, x_train=torch.empty(0), x_test=data.x_test[:0].clone())
         shipped = Plan(plan.experiment, plan.roster, bare, plan.spans, plan.device)
         self._plan = ray.put((shipped, *_to_numpy(data.x_train)))
-        self.actors = [self._start(i, {}) for i in range(placement.actors)]
-        ray.wait([actor.describe.remote() for actor in self.actors], num_returns=len(self.actors))
+        with contextlib.ExitStack() as stack:
+            self._slots = stack.enter_context(reserved(placement))
+            count = len(self._slots)
+            self._actor_of = [min(node * count // active, count - 1) for node in range(len(rows))]
+            self.actors = [self._start(i, {}) for i in range(count)]
+            for i, call in enumerate([actor.describe.remote() for actor in self.actors]):
+                with contextlib.suppress(RayError):  # the first round replaces it
+                    self._wait(i, call)
+            self._reservation = stack.pop_all()
 
     def get_node_ids(self) -> range:
         return range(len(self._rows))
@@ -63,19 +75,27 @@ class RayGrid(ExchangeGrid):
         ]
 
     def close(self) -> None:
-        for actor in self.actors:
-            ray.kill(actor)
+        with self._reservation:
+            for actor in self.actors:
+                ray.kill(actor)
 
     def _start(self, i: int, memories: Memories) -> Any:
         nodes = [node for node, actor in enumerate(self._actor_of) if actor == i]
-        placement = self._placement
-        remote: Any = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(ClientGroup)
-        return remote.remote(self._plan, nodes, self._active, placement, memories)
+        slot = self._slots[i]
+        remote: Any = ray.remote(**slot.options())(ClientGroup)
+        return remote.remote(self._plan, nodes, self._active, slot.placement, memories)
+
+    def _wait(self, i: int, call: Any) -> Any:
+        """Wait for an actor's answer, however long it takes, while the actor has a machine."""
+        while True:
+            with contextlib.suppress(GetTimeoutError):
+                return ray.get(call, timeout=_POLL_SECONDS)
+            require_any([self._slots[i]])
 
     def _get(self, i: int, call: Any, batch: list[Message]) -> tuple[list[Message], Memories]:
         for _ in range(_ATTEMPTS):
             try:
-                return ray.get(call)
+                return self._wait(i, call)
             except (RayActorError, ObjectLostError, OutOfMemoryError) as error:
                 cause = str(error).strip().splitlines()[-1]
                 memories = {

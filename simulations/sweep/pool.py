@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from fl_robust.errors import InputError
 from simulations import resources
 from simulations.config import Experiment
-from simulations.engines.ray_cluster import ray_session
+from simulations.engines.ray_cluster import Slot, ray_session, require_any, reserved
 from simulations.files import locked
 from simulations.sweep.checks import Loader, data_key
 from simulations.sweep.folder import Outcome, SweepFolder
@@ -27,6 +27,7 @@ _POLL_SECONDS = 1.0
 class _Seat:
     """An actor and its call under way: `ready` while it has no cell, and else `run`."""
 
+    slot: Slot
     actor: Any
     call: Any
     cell: Cell | None = None
@@ -49,7 +50,7 @@ class Pool:
         self._deaths: Counter[str | None] = Counter()
         self._shipped: tuple[tuple, Any] | None = None
         with ray_session(self.settings.ray_address):
-            self._placement = placement = resources.place(
+            placement = resources.place(
                 jobs=len(cells),
                 workers=self.settings.workers,
                 device=self.settings.device,
@@ -57,25 +58,29 @@ class Pool:
             )
             # A Ray that the caller has started may span machines as well.
             self._copies = bool(self.settings.ray_address) or len(ray.nodes()) > 1
-            kind: Any = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(Worker)
-            self._kind = kind.options(max_concurrency=2)  # the second thread answers polls
-            try:
-                for _ in range(placement.actors):
-                    self._hire()
-                while self._queue or any(seat.cell for seat in self._seats):
-                    self._step()
-            finally:
-                self._shipped = None
-                for seat in self._seats:
-                    ray.kill(seat.actor)
+            self._kind: Any = ray.remote(Worker)
+            with reserved(placement) as slots:
+                self._most_deaths = _ATTEMPTS * len(slots)
+                try:
+                    for slot in slots:
+                        self._hire(slot)
+                    while self._queue or any(seat.cell for seat in self._seats):
+                        self._step()
+                finally:
+                    self._shipped = None
+                    for seat in self._seats:
+                        ray.kill(seat.actor)
 
-    def _hire(self) -> None:
-        actor = self._kind.remote(max(1, int(self._placement.cpus)))
-        self._seats.append(_Seat(actor, actor.ready.remote()))
+    def _hire(self, slot: Slot) -> None:
+        kind = self._kind.options(**slot.options(), max_concurrency=2)  # one thread answers polls
+        actor = kind.remote(max(1, int(slot.placement.cpus)))
+        self._seats.append(_Seat(slot, actor, actor.ready.remote()))
 
     def _step(self) -> None:
         calls = [call for seat in self._seats for call in (seat.call, seat.poll) if call]
         done, _ = ray.wait(calls, timeout=_POLL_SECONDS)
+        if not done and not any(seat.cell for seat in self._seats):
+            require_any([seat.slot for seat in self._seats])
         for seat in list(self._seats):
             try:
                 if seat.call in done:
@@ -114,6 +119,7 @@ class Pool:
             seat.cell, seat.polled = cell, time.monotonic()
             return
         self._dismiss(seat)
+        seat.slot.release()
 
     def _dismiss(self, seat: _Seat) -> None:
         self._seats.remove(seat)
@@ -130,7 +136,7 @@ class Pool:
         cell, cause = seat.cell, str(error).strip().splitlines()[-1]
         self._deaths[cell.name if cell else None] += 1
         if cell is None:
-            if self._deaths[None] > _ATTEMPTS * self._placement.actors:
+            if self._deaths[None] > self._most_deaths:
                 raise InputError(
                     f"Ray's workers do not start: {cause}\nEach machine needs fl-robust."
                 )
@@ -139,4 +145,6 @@ class Pool:
         else:
             self.on_end(cell, failure(f"Its worker died {_ATTEMPTS} times. {cause}"))
         if self._queue:
-            self._hire()
+            self._hire(seat.slot)
+        else:
+            seat.slot.release()

@@ -8,9 +8,16 @@ import psutil
 import pytest
 import ray
 
+from fl_robust import InputError
 from simulations.engines.ray_cluster import end_processes
 from simulations.sweep import run_sweep
-from tests.simulations.engines.test_ray import NOISY, address  # noqa: F401
+from tests.simulations.engines.test_ray import (  # noqa: F401
+    NOISY,
+    address,
+    cluster,
+    lose_the_only_free_machine,
+    take,
+)
 from tests.simulations.runs import COMMAND, alive, results, run, table, wait_for, words
 from tests.simulations.sweep.sweeps import grid, statuses, sweep
 
@@ -79,3 +86,22 @@ def test_dead_workers_stop_nothing_and_a_run_goes_on_from_its_checkpoint(address
     assert (faulty.parent / "calls").stat().st_size < 9 + 12
     run(faulty.parent / "alone", aggregator="exits_once", plugins=[str(faulty)])
     assert results(out / "runs" / rows[0]["run"]) == results(faulty.parent / "alone")
+
+
+def test_a_sweep_uses_what_is_free_and_stops_when_nothing_is(
+    address,  # noqa: F811
+    lose_the_only_free_machine,  # noqa: F811
+    faulty,
+    tmp_path,
+):
+    fixed = {"plugins": [str(faulty)], "ray_address": address, "workers": None}
+    cells = grid(fixed=fixed, aggregator=["median", "sleeps"])
+
+    def watch(progress):
+        if progress.done:
+            lose_the_only_free_machine()
+
+    for cause in ("A machine has left Ray", "no free CPU"):
+        with pytest.raises(InputError, match=cause):
+            run_sweep(cells, tmp_path, on_progress=watch)
+        assert statuses(table(tmp_path / "results.csv")) == ["completed", "pending"]
