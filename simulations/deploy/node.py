@@ -19,22 +19,28 @@ from simulations.deploy.processes import child, find_program, free_port
 from simulations.deploy.server import Endpoint, new_secret
 from strategies.incidents import printable
 
+_RETRY_SECONDS = 10
+
 
 def serve(
     folder: SiteFolder, answer: Callable[[Message], Message], say: Callable[[str], None]
 ) -> None:
-    """Take part until interrupted. A server that is down or has restarted is waited for."""
+    """Take part until interrupted or refused. A server that is down or restarted is waited for."""
     known = False
     with folder.only_one("node"):
         say(f"Connecting to {folder.address}.")
         while True:
             with _supernode(folder, say) as (endpoint, log):
                 _work(endpoint, log, answer)
-            known |= log.joined.is_set()
-            if not known:
-                raise _refusal(folder, " ".join(log.last))
-            say("The connection has ended. Connecting again.")
-            time.sleep(0 if log.joined.is_set() else 10)
+            if log.joined.is_set():
+                known = True
+                say("The connection has ended. Connecting again.")
+                continue
+            error, lasting = _failure(folder, " ".join(log.last))
+            if lasting or not known:
+                raise error
+            say(f"{error} Trying again in {_RETRY_SECONDS} s.")
+            time.sleep(_RETRY_SECONDS)
 
 
 class _Log:
@@ -91,15 +97,22 @@ def _work(endpoint: Endpoint, log: _Log, answer: Callable[[Message], Message]) -
                     return
 
 
-def _refusal(folder: SiteFolder, words: str) -> Exception:
+def _failure(folder: SiteFolder, words: str) -> tuple[Exception, bool]:
+    """Return why a SuperNode has not joined, and whether that will last.
+
+    Only what comes from the federation's own server counts as lasting. Anybody on the network can
+    show a false certificate, and must not be able to end a node that way.
+    """
+    lasting = True
     if runtime.REFUSED not in words:
-        return ChildProcessError(f"The SuperNode ended: {printable(words, 600)}")
-    if "CERTIFICATE_VERIFY_FAILED" in words:
-        cause = "its certificate is not this federation's, or not for this address"
-    elif "401 Unauthorized" in words:
-        cause = "it refuses this host's clock, which must be within 5 s ahead and 5 min behind"
-    elif "activate" in words:
+        if not (cause := runtime.clock_fault(folder)):
+            return ChildProcessError(f"The SuperNode ended: {printable(words, 600)}"), False
+    elif runtime.UNKNOWN_KEY in words:
         cause = "it does not know this site's key. It learns of a new site when it is restarted"
+    elif "certificate has expired" in words or "certificate is not yet valid" in words:
+        cause = "by this host's clock, its certificate is not valid now. Check the date"
+    elif "CERTIFICATE_VERIFY_FAILED" in words:
+        cause, lasting = "its certificate is not this federation's, or not for this address", False
     else:
-        cause = printable(words.partition(runtime.REFUSED)[2])
-    return InputError(f"Cannot join the server at {folder.address}: {cause}.")
+        cause, lasting = printable(words.partition(runtime.REFUSED)[2]), False
+    return InputError(f"Cannot join the server at {folder.address}: {cause}."), lasting

@@ -6,14 +6,16 @@ that asks. Flower's own such process starts a new Python for each message. Ours 
 
 import contextlib
 import os
+import ssl
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
 from flwr.app import Message, RecordDict
 from flwr.common import serde
-from flwr.common.constant import SubStatus
+from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE, SubStatus
 from flwr.proto import control_pb2 as control
 from flwr.proto import runtime_pb2 as runtime
 from flwr.proto.fab_pb2 import Fab
@@ -21,6 +23,7 @@ from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.date import now
 from flwr.supercore.exit.exit_code import ExitCode
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.retry import RetryInvoker, constant
@@ -28,11 +31,12 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.runtime import run_clientapp
 
-from simulations.deploy.federation import LOOPBACK
+from simulations.deploy.federation import LOOPBACK, SiteFolder
 from simulations.deploy.server import Endpoint
 
 JOINED, RECEIVED = "SuperNode ID:", "Received successfully"
 REFUSED = f"Exit Code: {ExitCode.SUPERNODE_CONNECTION_ERROR}"
+UNKNOWN_KEY = "Failed to activate SuperNode"
 """What a SuperNode logs."""
 
 # A run needs a bundle, which every node is sent. This one holds no code, and nothing loads it.
@@ -59,6 +63,26 @@ def register(endpoint: Endpoint, keys: Iterable[bytes]) -> None:
     with _client(ControlHttpClient, endpoint) as client:
         for key in keys:
             client.RegisterNode(control.RegisterNodeRequest(public_key=key))
+
+
+def clock_fault(site: SiteFolder) -> str | None:
+    """Say how this host's clock is off, if by more than the server takes in a node's requests.
+
+    A SuperNode that is refused for it logs no more than a graceful end. So we ask for the date.
+    """
+    trust = ssl.create_default_context(cafile=site.authority)
+    try:
+        reply = httpx.post(f"https://{site.address}/v1/fleet/activate-node", verify=trust)
+        ahead = (now() - parsedate_to_datetime(reply.headers["date"])).total_seconds()
+    except (httpx.HTTPError, KeyError):  # the server is down, or only its proxy answers
+        return None
+    if -TIMESTAMP_TOLERANCE < ahead < SYSTEM_TIME_TOLERANCE:
+        return None
+    return (
+        f"this host's clock is about {abs(ahead):,.0f} s {'ahead of' if ahead > 0 else 'behind'} "
+        f"the server's. It may be at most {SYSTEM_TIME_TOLERANCE} s ahead, or "
+        f"{TIMESTAMP_TOLERANCE} s behind. Set both clocks, as with NTP, and start the node again"
+    )
 
 
 @contextlib.contextmanager
