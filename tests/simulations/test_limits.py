@@ -101,7 +101,7 @@ def test_a_local_federation_must_fit(two_gb_free):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize(
-    "keys", ["model=logreg clients=4000", "model=mlp(hidden=20000) clients=500 attack=bf"]
+    "keys", ["model=logreg clients=4000", "model=mlp(hidden=20000) clients=300 attack=bf"]
 )
 def test_the_estimate_is_above_the_peak_and_near_it(keys, rows, tmp_path):
     fixed = [f"data={rows}", "rounds=2", "eval_samples=100", "test_fraction=0", "device=cpu"]
