@@ -44,14 +44,18 @@ def test_nan_spreads_as_in_torch():
 def test_second_derivatives_transforms_and_other_types_work():
     with seeded(0):
         block, images = ConvPool(2, 3), torch.randn(4, 2, 9, 9)
+        # On whole numbers the sums are exact, in whichever order a processor takes them.
+        exact, pixels = ConvPool(2, 3), torch.randint(-1, 2, images.shape).float()
+        for parameter in exact.parameters():
+            parameter.data = torch.randint(-1, 2, parameter.shape).float()
 
     def curvature(function):
         (first,) = torch.autograd.grad(
-            function(block, images).pow(3).sum(), block.weight, create_graph=True
+            function(exact, pixels).pow(3).sum(), exact.weight, create_graph=True
         )
-        return torch.autograd.grad(first.square().sum(), block.weight)
+        return torch.autograd.grad(first.square().sum(), exact.weight)[0]
 
-    torch.testing.assert_close(curvature(ConvPool.__call__), curvature(plain))
+    assert curvature(plain).any() and torch.equal(curvature(ConvPool.__call__), curvature(plain))
     torch.testing.assert_close(torch.func.vmap(block)(images[:, None])[:, 0], block(images))
     torch.testing.assert_close(block.double()(images.double()), plain(block, images.double()))
 
