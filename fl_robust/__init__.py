@@ -7,6 +7,8 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING
 
+import fl_robust.forking  # noqa: F401  (acts before each fork)
+
 if TYPE_CHECKING:
     from fl_robust.public import *  # noqa: F403
 else:

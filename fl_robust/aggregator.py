@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fl_robust.arrays import as_tensor, like_input
 from fl_robust.errors import InputError, unknown
+from fl_robust.memory import require_memory, square_bytes
 from fl_robust.primitives import matrix_for
 from fl_robust.rows import Aggregate, Rows
 from fl_robust.rules.thin import ThinRound  # its package registers the built-in stages
@@ -124,8 +125,8 @@ class Aggregator(Stateful):
 
     def guaranteed(self, n: int) -> bool:
         """Tell whether any f of `n` rows have bounded influence on the result."""
-        rows, f = self._plan(n)[-1]
-        return f == self.f and self._rule.guaranteed(rows, f)
+        sizes = zip(self.stages, self._plan(n), strict=True)
+        return all(f == self.f and stage.guaranteed(rows, f) for stage, (rows, f) in sizes)
 
     @np.errstate(all="ignore")  # infinite distances are expected
     def _run(
@@ -133,6 +134,9 @@ class Aggregator(Stateful):
     ) -> tuple[Aggregate, dict[str, Tensor]]:
         plan = self._plan(rows.n)
         check_ids(ids, rows.n)
+        if rows.n > 2000:  # fewer need so little that asking would cost more
+            advice = "Use fewer, or a rule that compares no pairs, such as trimmed_mean alone."
+            require_memory(square_bytes(self.stages, rows.n), f"{rows.n:,} rows", advice)
         rows.expect_geometry = self._uses_geometry
         context = Context(self.f, self.seed or 0, round, dict(self._state), weights, ids)
         for stage in self._before:

@@ -21,7 +21,7 @@ def clip_factors(squares: Floats, radius: float) -> Floats:
 class NNM(PreAggregator):
     """Nearest-neighbour mixing: each row becomes the mean of its n-f nearest, itself included."""
 
-    uses_geometry = samples_columns = True
+    robust = uses_geometry = samples_columns = True
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         count = rows.n - context.f
@@ -44,7 +44,7 @@ class Bucketing(PreAggregator):
     s: int = 2
     strict: bool = True
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def __post_init__(self) -> None:
         self.require(self.s >= 1, "s", "1 or more")
@@ -75,7 +75,7 @@ class Clipping(PreAggregator):
 
     radius: float
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def __post_init__(self) -> None:
         self.require(0 < self.radius < math.inf, "radius", "above 0")
@@ -92,7 +92,7 @@ class Clipping(PreAggregator):
 class ARC(PreAggregator):
     """Adaptive robust clipping: the floor(2f(n-f)/n) largest norms are cut to the next largest."""
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         n, f = rows.n, context.f

@@ -97,6 +97,14 @@ class Stage(Named):
     def check(self, n: int, f: int) -> None:
         """Raise `InputError` if anything but `min_n` rules out these sizes."""
 
+    def guaranteed(self, n: int, f: int) -> bool:
+        """Tell whether any f of n rows have bounded influence, as far as this stage decides it.
+
+        A class claims that with `robust = True` in its own body. A subclass may compute anything,
+        so it does not inherit the claim.
+        """
+        return not f or vars(type(self)).get("robust", False)
+
 
 class PreAggregator(Stage, ABC):
     """A stage that turns rows into rows."""
@@ -117,10 +125,6 @@ class PreAggregator(Stage, ABC):
 
 class Rule(Stage, ABC):
     """The last stage, which turns rows into one vector."""
-
-    def guaranteed(self, n: int, f: int) -> bool:
-        """Tell whether any f of n rows have bounded influence."""
-        return True
 
     @abstractmethod
     def apply(self, rows: Rows, context: Context) -> Aggregate:

@@ -6,11 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from fl_robust import ATTACKS, PRE_AGGREGATORS, RULES
+from fl_robust import ATTACKS, PRE_AGGREGATORS, RULES, InputError
 from simulations.config import Experiment
 from simulations.definitions import digest_of
 from simulations.imports import OURS, digest, imported_files
-from simulations.run_folder import Fingerprint, code_files
+from simulations.run_folder import CODE, Fingerprint, changed_code, code_files
 from simulations.userfiles import is_loaded_file, load_module
 
 
@@ -25,13 +25,25 @@ def fingerprint(experiment: Experiment, data: str) -> Fingerprint:
 
 def code_digests(experiment: Experiment) -> dict[str, str]:
     """Return a digest of each piece of the user's code that a run uses, by what to call it."""
+    own = {label: digest_of(stage)[:16] for label, stage in registered(experiment).items()}
+    return file_digests(experiment) | own
+
+
+def check_copies(experiment: Experiment, expected: dict[str, str]) -> None:
+    """Refuse to work for a command that began with other `file_digests` than this process has."""
+    if what := changed_code({CODE: expected}, file_digests(experiment)):
+        raise InputError(f"{what} is not as it was where and when the command began.")
+
+
+def file_digests(experiment: Experiment) -> dict[str, str]:
+    """Return those of the `code_digests` that are of files."""
     digests: dict[str, str] = {}
     for file in dict.fromkeys(code_files(experiment)):
         modules = {f"the module {name}": found for name, found in import_digests(file).items()}
         for label, found in {file.name: digest(file), **modules}.items():
             if found[:16] not in digests.setdefault(label, ""):  # two folders may share a name
                 digests[label] += found[:16]
-    return digests | {label: digest_of(own)[:16] for label, own in registered(experiment).items()}
+    return digests
 
 
 def import_digests(file: Path, installed: Collection[str] = ()) -> dict[str, str]:

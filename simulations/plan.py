@@ -70,6 +70,12 @@ class Plan:
         labels = self.data.y_train
         return torch.stack([labels[s].bincount(minlength=self.data.classes) for s in self.spans])
 
+    @cached_property
+    def _label_entropy(self) -> list[float] | None:
+        if (counts := self.label_counts) is None:
+            return None
+        return torch.special.entr(counts / counts.sum(1, keepdim=True)).sum(1).tolist()
+
     def attackers(self, own: HonestClient | None = None, **options: object) -> ByzantineClient:
         """Build the colluders, or with `own` one attacker that has data."""
         client = parties.build_attacker(
@@ -77,9 +83,7 @@ class Plan:
         )
         if client.attack.flips_labels and self.data.classes is None:
             raise InputError(f"{client.attack.name} needs classes, and this is a regression.")
-        if (counts := self.label_counts) is not None:
-            shares = counts / counts.sum(1, keepdim=True)
-            client.attack.label_entropy = torch.special.entr(shares).sum(1).tolist()
+        client.attack.label_entropy = self._label_entropy
         if isinstance(mimic := client.attack.uncovered(), Mimic):
             mimic.craft(torch.eye(self.roster.honest, 2))  # refuses a target who does not exist
         return client

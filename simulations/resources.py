@@ -84,8 +84,7 @@ def _footprint(plan: Plan) -> tuple[float, float]:
     on_device = _vectors(plan) * model_bytes(plan)
     on_host = _square_bytes(plan) + roster.clients * _CLIENT_BYTES
     if roster.attackers and not _attack(plan).omniscient:
-        # Each shuffles all the rows, and lists the honest clients' label entropies.
-        on_host += roster.attackers * (8 * len(x_train) + 40 * roster.honest)
+        on_host += roster.attackers * 8 * len(x_train)  # each shuffles all the rows
     data = x_train.nbytes if plan.device.type == "cuda" else 0
     return _MARGIN * on_device + data, _MARGIN * on_host + _KERNEL_BYTES
 

@@ -70,6 +70,7 @@ class Run:
         self.strategy = parties.build_strategy(
             plan.experiment, plan.roster, plan.layout, plan.device
         )
+        resources.check_memory(plan)
         self.colluders = None
         if plan.roster.attackers:
             attackers = plan.attackers(aggregator=self.strategy.aggregator)
@@ -77,7 +78,6 @@ class Run:
         self._active = plan.roster.honest if self.colluders else plan.roster.clients
         self._evaluate = Evaluator(plan)
         self._fingerprint = fingerprint(plan.experiment, plan.data.fingerprint)
-        resources.check_memory(plan)
 
     def execute(
         self, *, on_round: OnRound | None = None, grid: Grid | None = None, report: bool = True

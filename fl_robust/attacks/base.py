@@ -14,6 +14,7 @@ from fl_robust.aggregator import Aggregator, check_ids, checked_f, make_aggregat
 from fl_robust.arrays import Floats, as_tensor, like_input
 from fl_robust.errors import InputError
 from fl_robust.geometry import FLOAT32_UNDERFLOW
+from fl_robust.memory import require_memory
 from fl_robust.primitives import Matrix, matrix_for
 from fl_robust.rows import equal_weights
 from fl_robust.seeding import stream
@@ -106,6 +107,9 @@ class Attack(Named, Stateful, ABC):
         honest = matrix_for(x)
         check_ids(ids, honest.n)
         count = self.f if count is None else checked_f(count)
+        if count > 10_000:
+            needed = count * (honest.x[0].nbytes + 64)
+            require_memory(needed, f"The rows of {count:,} attackers", "Lower f.")
         view = View(honest, count, self._round if round is None else round, ids, self.seed)
         with np.errstate(all="ignore"):
             rows = self.forge(view) if count else honest.x.new_empty(0, honest.d)

@@ -31,7 +31,7 @@ class _Optimal(Attack):
 
     def __post_init__(self) -> None:
         self.require(0 < self.limit < math.inf, "limit", "above 0")
-        self.require(self.steps >= 0, "steps", "0 or more")
+        self.require(0 <= self.steps <= 10_000, "steps", "from 0 to 10,000")
 
     @abstractmethod
     def direction(self, mean: Tensor, deviation: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fl_robust.arrays import Floats, like_input, working_matrix
-from fl_robust.primitives import forking  # noqa: F401  (acts before each fork)
 from fl_robust.primitives.portable import Columns, Matrix
 
 __all__ = [

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fl_robust.primitives.forking import openmp
+from fl_robust.forking import openmp
 
 # After each parallel operation, torch's OpenMP threads spin for a while, and would take cores
 # from a second pool. So kernels borrow them, where torch is built on a runtime that allows it.

@@ -31,7 +31,7 @@ class AdaptiveLS(Rule):
     alpha_b: float = 0.5
     reach: float = 0.9
 
-    uses_geometry = samples_columns = True
+    robust = uses_geometry = samples_columns = True
 
     def __post_init__(self) -> None:
         self.require(0 <= self.alpha_b <= 1, "alpha_b", "from 0 to 1")

@@ -16,9 +16,6 @@ class Mean(Rule):
     def min_n(self, f: int) -> int:
         return 1
 
-    def guaranteed(self, n: int, f: int) -> bool:
-        return f == 0
-
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         return rows.combine(equal_weights(rows.n))
 
@@ -28,7 +25,7 @@ class Mean(Rule):
 class Median(Rule):
     """The median of each coordinate; the midpoint for even n."""
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         return rows.by_column((rows.n - 1) // 2, weights=context.weights)
@@ -39,7 +36,7 @@ class Median(Rule):
 class TrimmedMean(Rule):
     """The mean of each coordinate without its f lowest and f highest values."""
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         return rows.by_column(context.f, weights=context.weights)
@@ -50,7 +47,7 @@ class TrimmedMean(Rule):
 class Meamed(Rule):
     """The mean of each coordinate's n-f values nearest its median."""
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         return rows.by_column(context.f, nearest=True, weights=context.weights)

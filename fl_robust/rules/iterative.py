@@ -23,11 +23,11 @@ class GeometricMedian(Rule):
     tolerance: float = 1e-8
     iterations: int = 1000
 
-    uses_geometry = samples_columns = True
+    robust = uses_geometry = samples_columns = True
 
     def __post_init__(self) -> None:
         self.require(0 < self.tolerance < 1, "tolerance", "between 0 and 1")
-        self.require(self.iterations >= 1, "iterations", "1 or more")
+        self.require(1 <= self.iterations <= 10**6, "iterations", "from 1 to 1,000,000")
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         geometry = rows.geometry()
@@ -62,11 +62,11 @@ class CenteredClipping(Rule):
     tau: float = 10.0
     iterations: int = 1
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def __post_init__(self) -> None:
         self.require(0 < self.tau < math.inf, "tau", "above 0")
-        self.require(self.iterations >= 1, "iterations", "1 or more")
+        self.require(1 <= self.iterations <= 10**6, "iterations", "from 1 to 1,000,000")
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         if (last := context.recall("centre")) is not None:
@@ -92,7 +92,7 @@ class CAF(Rule):
     squared projection on that direction. The result is the weighted mean of least top variance.
     """
 
-    uses_geometry = samples_columns = True
+    robust = uses_geometry = samples_columns = True
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         geometry = rows.geometry()

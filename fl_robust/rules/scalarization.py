@@ -59,7 +59,7 @@ class LinearScalarization(Rule):
 class CMLS(LinearScalarization):
     """Linear scalarization by the distance to the coordinate median, trusting the n-f nearest."""
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def criterion(self, rows: Rows, f: int) -> Floats:
         return np.sqrt(rows.distances_to_median())
@@ -70,7 +70,7 @@ class CMLS(LinearScalarization):
 class ALS(LinearScalarization):
     """Linear scalarization by the squared distance to the median, trusting Aksel's half."""
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def criterion(self, rows: Rows, f: int) -> Floats:
         return rows.distances_to_median()
@@ -87,7 +87,7 @@ class MKLS(LinearScalarization):
     m: int | None = None
     extra_neighbour: bool = False
 
-    uses_geometry = samples_columns = True
+    robust = uses_geometry = samples_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

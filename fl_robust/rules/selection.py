@@ -33,7 +33,7 @@ class MultiKrum(Rule):
     m: int | None = None
     extra_neighbour: bool = False
 
-    uses_geometry = samples_columns = True
+    robust = uses_geometry = samples_columns = True
 
     def __post_init__(self) -> None:
         self.require(self.m is None or self.m >= 1, "m", "1 or more")
@@ -42,7 +42,7 @@ class MultiKrum(Rule):
         return max(2 * f + (1 if self.extra_neighbour else 3), self.m or 0)
 
     def guaranteed(self, n: int, f: int) -> bool:
-        return self.m is None or self.m <= n - f
+        return super().guaranteed(n, f) and (self.m is None or self.m <= n - f)
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         kept = rows.n - context.f
@@ -60,7 +60,7 @@ class Krum(Rule):
 
     extra_neighbour: bool = False
 
-    uses_geometry = samples_columns = True
+    robust = uses_geometry = samples_columns = True
 
     def min_n(self, f: int) -> int:
         return MultiKrum(1, self.extra_neighbour).min_n(f)
@@ -75,7 +75,7 @@ class Krum(Rule):
 class Aksel(Rule):
     """The mean of the half of the rows that is nearest the coordinate median."""
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         return rows.average(lower_half(rows.distances_to_median()))
@@ -92,7 +92,7 @@ class MoNNA(Rule):
 
     trusted: int = 0
 
-    samples_columns = True
+    robust = samples_columns = True
 
     def __post_init__(self) -> None:
         self.require(self.trusted >= 0, "trusted", "a client's number, from 0")

@@ -22,7 +22,7 @@ class Bulyan(Rule):
     Each pick scores the rows that are left, with at least one neighbour.
     """
 
-    uses_geometry = samples_columns = True
+    robust = uses_geometry = samples_columns = True
 
     def min_n(self, f: int) -> int:
         return 4 * f + 3
@@ -63,6 +63,8 @@ class MDA(_Exact):
     A diameter is within reach if f rows cover all pairs that are further apart. So the search
     is for small vertex covers, which takes about 1.47^f steps rather than n choose f.
     """
+
+    robust = True
 
     def affordable(self, n: int, f: int) -> bool:
         return f * math.log(1.47) + 2 * math.log(n) < math.log(5e7)
@@ -114,8 +116,10 @@ def _coverable(graph: list[int], left: int, spare: int) -> bool:
 class SMEA(_Exact):
     """Smallest maximum eigenvalue averaging: the mean of the n-f rows of least top variance."""
 
+    robust = True
+
     def affordable(self, n: int, f: int) -> bool:
-        return math.comb(n + 1, f + 1) * (n - f) ** 2 < 4e9
+        return (n - f) ** 2 < 4e9 and math.comb(n + 1, f + 1) * (n - f) ** 2 < 4e9
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         distances, size = rows.geometry().distances(), rows.n - context.f

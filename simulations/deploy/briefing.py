@@ -17,7 +17,6 @@ from simulations.data.settings import split_reference
 from simulations.fingerprints import import_digests
 from simulations.imports import OUR_FOLDER, OURS, digest
 from simulations.roster import Roster
-from simulations.run_folder import code_files  # noqa: F401
 
 BRIEFING = "fl-robust.briefing"
 """The key of its record in a request."""

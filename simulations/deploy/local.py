@@ -11,7 +11,6 @@ from fl_robust.memory import require_memory
 from simulations import resources, runner
 from simulations.config import Experiment
 from simulations.deploy import federation, front
-from simulations.deploy.briefing import code_files
 from simulations.deploy.deployment import Deployment
 from simulations.deploy.federation import LOOPBACK, ServerFolder, SiteFolder
 from simulations.deploy.processes import PYTHON, Program, free_port, running
@@ -20,7 +19,9 @@ from simulations.deploy.site import SHARD, save_shard
 from simulations.deploy.sitting import Patience, Sitting
 from simulations.engines.ray_cluster import no_processes_left
 from simulations.evaluation import Evaluate, Evaluator
+from simulations.fingerprints import fingerprint
 from simulations.plan import Plan
+from simulations.run_folder import code_files
 
 _NODE_BYTES = 400e6
 """About what a SuperNode and its worker take, before any data."""
@@ -50,7 +51,7 @@ class LocalDeployment(Deployment):
         if plan.roster.attackers:
             plan.attackers()
         how = f"deployed with drill {drill}: {plan.data.fingerprint}"
-        self._fingerprint = runner.fingerprint(plan.experiment, how)
+        self._fingerprint = fingerprint(plan.experiment, how)
 
     @contextlib.contextmanager
     def _sitting(self) -> Iterator[Sitting]:

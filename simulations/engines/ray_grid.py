@@ -23,9 +23,9 @@ from fl_robust import InputError, wire
 from simulations import parties
 from simulations.engines.local import LocalGrid
 from simulations.engines.ray_cluster import require_any, reserved
+from simulations.fingerprints import check_copies, file_digests
 from simulations.plan import Plan
 from simulations.resources import Placement
-from simulations.userfiles import load_module
 from strategies.exchange import ExchangeGrid
 
 _ATTEMPTS = 4
@@ -47,7 +47,7 @@ class RayGrid(ExchangeGrid):
         data = plan.data
         bare = replace(data, x_train=torch.empty(0), x_test=data.x_test[:0].clone())
         shipped = Plan(plan.experiment, plan.roster, bare, plan.spans, plan.device)
-        self._plan = ray.put((shipped, *_to_numpy(data.x_train)))
+        self._plan = ray.put((shipped, file_digests(plan.experiment), *_to_numpy(data.x_train)))
         with contextlib.ExitStack() as stack:
             self._slots = stack.enter_context(reserved(placement))
             count = len(self._slots)
@@ -131,16 +131,15 @@ class ClientGroup:
 
     def __init__(
         self,
-        shipped: tuple[Plan, Any, torch.dtype],
+        shipped: tuple[Plan, dict[str, str], Any, torch.dtype],
         nodes: list[int],
         active: int,
         placement: Placement,
         memories: Memories,
     ) -> None:
         torch.set_num_threads(1)
-        plan, x_train, x_dtype = shipped
-        for path in plan.experiment.plugins:
-            load_module(path)
+        plan, code, x_train, x_dtype = shipped
+        check_copies(plan.experiment, code)  # this loads the plug-ins too
         plan.data = replace(plan.data, x_train=wire.shared_tensor(x_train).view(x_dtype))
         plan.device = parties.choose_device(placement.device)
         size, dtype = plan.layout.sizes[0], plan.layout.dtypes[0]

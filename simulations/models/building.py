@@ -3,11 +3,11 @@
 import copy
 import math
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from fl_robust.errors import InputError, unknown
+from fl_robust.memory import free_memory
 from fl_robust.spec import parse_spec
 from simulations.data.dataset import Data
 from simulations.data.settings import DataSettings, split_reference
@@ -83,7 +83,7 @@ def _named_model(spec: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
 def _check_memory(outline: nn.Module, spec: str) -> None:
     """Refuse a model, built without its weights, that not even one client could train."""
     count = sum(parameter.numel() for parameter in outline.parameters())
-    needed, free = _LEAST_COPIES * 4 * count, psutil.virtual_memory().available
+    needed, free = _LEAST_COPIES * 4 * count, free_memory()
     if needed > free:
         raise InputError(
             f"{spec} has {count:,} parameters, which need over {needed / 1e9:,.1f} GB of memory to "

@@ -1,8 +1,9 @@
 """What can be known before a sweep starts: mistakes, impossible cells, and the memory of a run."""
 
+import copy
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -15,13 +16,14 @@ from simulations.data.loading import load_data
 from simulations.data.settings import DataSettings
 from simulations.data.unused import check_shared
 from simulations.fingerprints import code_digests, fingerprint
+from simulations.plan import Plan
 from simulations.roster import Roster
 from simulations.run_folder import changed_code
 from simulations.runner import Run
 from simulations.sweep.folder import Outcome, SweepFolder
 from simulations.sweep.grid import Cell
 from simulations.sweep.sources import files_of
-from simulations.sweep.worker import failure, prepare
+from simulations.sweep.worker import alone, failure, prepare
 from simulations.userfiles import load_module
 
 _AFTER_LOADING = {"partition", "model", "loss", "metric", "augment"}
@@ -100,13 +102,23 @@ def check_unchanged(folder: SweepFolder, touched: set[str], load: Loader) -> Non
 
 def check_code(folder: SweepFolder, cells: Iterable[Cell]) -> None:
     """Refuse to mix results from before and after a change to any of the user's code."""
-    begun, known = folder.begun(), dict[tuple, dict[str, str]]()
-    for cell in (cell for cell in cells if cell.name in begun):
+    begun = folder.begun()
+    for name, code in digests_by_cell((c for c in cells if c.name in begun), code_digests).items():
+        if code and (what := changed_code(folder.run(name).summary() or {}, code)):
+            raise _changed(what, folder)
+
+
+def digests_by_cell(
+    cells: Iterable[Cell], digests: Callable[[Experiment], dict[str, str]]
+) -> dict[str, dict[str, str]]:
+    """Return each cell's digests of the user's code, taken once for cells that name the same."""
+    known, found = dict[tuple, dict[str, str]](), {}
+    for cell in cells:
         e = cell.experiment
         if (key := (e.plugins, e.model, e.loss, e.metric, e.aggregator, e.attack)) not in known:
-            known[key] = code_digests(e)
-        if known[key] and (what := changed_code(folder.run(cell.name).summary() or {}, known[key])):
-            raise _changed(what, folder)
+            known[key] = digests(e)
+        found[cell.name] = known[key]
+    return found
 
 
 def _changed(what: str, folder: SweepFolder) -> InputError:
@@ -142,7 +154,7 @@ def survey(
                 if isinstance(job, Run):
                     # A worker holds the data as loaded, and again in the order of the clients.
                     held = 2 * data.x_train.nbytes + data.x_test.nbytes
-                    most = max(most, resources.run_bytes(job.plan) + held)
+                    most = max(most, _most_bytes(job.plan, group, problems) + held)
                     break
                 problems[cell.name] = job
     if not folder.begun():  # Its finished runs may be the ones that use a key.
@@ -150,6 +162,20 @@ def survey(
     for note in left_out:
         logging.getLogger(__name__).warning(note)
     return problems, most
+
+
+def _most_bytes(built: Plan, cells: list[Cell], problems: Mapping[str, Outcome]) -> float:
+    """Return the most memory that one of the cells needs, which have the `built` one's model."""
+    plan, sites, most = copy.copy(built), len(built.data.sites or ()) or None, 0.0
+    kinds = {
+        tuple(getattr(cell.experiment, key) for key in (*_ROSTER, "drop_rate")): cell.experiment
+        for cell in cells
+        if cell.name not in problems
+    }
+    for experiment in kinds.values():
+        plan.experiment, plan.roster = alone(experiment), Roster.of(experiment, sites)
+        most = max(most, resources.run_bytes(plan))
+    return most
 
 
 def _check_rosters(cells: list[Cell], sites: int | None) -> Mapping[str, Outcome]:

@@ -42,6 +42,7 @@ class Pool:
     folder: SweepFolder
     settings: Experiment
     load: Loader
+    code: dict[str, dict[str, str]]
     on_round: Callable[[Cell, int], None]
     on_end: Callable[[Cell, Outcome], None]
 
@@ -115,7 +116,8 @@ class Pool:
             if experiment.device.startswith("cuda"):  # an actor sees only the GPU that it is given
                 experiment = experiment.model_copy(update={"device": "cuda"})
             place = read_files(path) if self._copies else path
-            seat.call = seat.actor.run.remote(experiment, [self._shipped[1]], place)
+            code = self.code[cell.name]
+            seat.call = seat.actor.run.remote(experiment, [self._shipped[1]], place, code)
             seat.cell, seat.polled = cell, time.monotonic()
             return
         self._dismiss(seat)

@@ -102,6 +102,7 @@ class _Sitting:
             return
         self._check_rounds(left)
 
+        from simulations.fingerprints import file_digests
         from simulations.parties import choose_device
         from simulations.sweep import checks
 
@@ -115,6 +116,7 @@ class _Sitting:
         self.outcomes |= {cell.name: {"status": "pending"} for cell in left} | problems
         self._check_possible(problems)
         self.todo = checks.in_order(cell for cell in left if cell.name not in problems)
+        self.code = checks.digests_by_cell(self.todo, file_digests)
 
     def _check_rounds(self, cells: list[Cell]) -> None:
         for cell in cells:
@@ -152,7 +154,7 @@ class _Sitting:
         if settings.ray_address or (len(self.todo) > 1 and settings.workers != 1):
             from simulations.sweep.pool import Pool
 
-            pool = Pool(self.folder, settings, self.load, self._on_round, self._on_end)
+            pool = Pool(self.folder, settings, self.load, self.code, self._on_round, self._on_end)
             pool.run(self.todo, self.run_bytes)
             return
         from simulations.splitter import Splitter
@@ -169,7 +171,8 @@ class _Sitting:
                 self._on_end(cell, failure(error))
                 continue
             path, on_round = self.folder.run(cell.name).path, partial(self._on_round, cell)
-            self._on_end(cell, run_cell(cell.experiment, data, path, on_round, splitter))
+            code = self.code[cell.name]
+            self._on_end(cell, run_cell(cell.experiment, data, path, on_round, splitter, code))
 
     def _on_round(self, cell: Cell, round_: int) -> None:
         self._under_way[cell.name] = round_

@@ -13,6 +13,7 @@ from fl_robust.errors import InputError
 from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.files import replacing, write_json
+from simulations.fingerprints import check_copies
 from simulations.parties import choose_device
 from simulations.resources import TooLarge
 from simulations.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY, code_files
@@ -54,13 +55,18 @@ def run_cell(
     data: Data,
     path: Path,
     on_round: Callable[[int], None],
-    splitter: Splitter | None = None,
+    splitter: Splitter,
+    code: dict[str, str],
 ) -> Outcome:
-    """Run or resume one cell. Whatever goes wrong in it is its outcome, and is not raised."""
+    """Run or resume one cell, with the user's `code` as the sweep found it.
+
+    Whatever goes wrong in it is its outcome, and is not raised.
+    """
     job = prepare(experiment, data, path, splitter)
     if not isinstance(job, Run):
         return job
     try:
+        check_copies(experiment, code)
         return job.execute(on_round=lambda round_, _: on_round(round_), report=False)
     except (Exception, SystemExit) as error:
         return failure(error)
@@ -105,7 +111,7 @@ class Worker:
         """Return once the imports are done."""
 
     def run(
-        self, experiment: Experiment, shipped: list, place: Path | Files
+        self, experiment: Experiment, shipped: list, place: Path | Files, code: dict[str, str]
     ) -> tuple[Outcome, Files | None]:
         """Run a cell in the driver's own folder, or from a copy of its files, which then return.
 
@@ -119,13 +125,14 @@ class Worker:
         if self._data is None or self._data[0] != shipped[0].hex():
             self._data, self._splitter = None, Splitter()
             self._data = shipped[0].hex(), ray.get(shipped[0])
+        data = self._data[1]
         if isinstance(place, Path):
-            return run_cell(experiment, self._data[1], place, self._note, self._splitter), None
+            return run_cell(experiment, data, place, self._note, self._splitter, code), None
         self._scratch = Path(tempfile.mkdtemp(prefix="fl-robust-"))
         try:
             write_files(self._scratch, place)
             self._checkpoint = self._checkpoint_time()
-            outcome = run_cell(experiment, self._data[1], self._scratch, self._note, self._splitter)
+            outcome = run_cell(experiment, data, self._scratch, self._note, self._splitter, code)
             return outcome, read_files(self._scratch)
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 import fl_robust
 from fl_robust import InputError, make_aggregator, make_attack
 from tests.fl_robust import plain
-from tests.fl_robust.cases import uneven
+from tests.fl_robust.cases import BUILT_IN, uneven
 
 X = uneven(9, 6)
 
@@ -98,3 +98,22 @@ def test_a_rule_of_ones_own_gets_its_true_weights_and_no_guarantee_unless_claime
     assert make_aggregator("claimed", 2).guaranteed(6)
     with pytest.raises(InputError, match=r"Return \.values"):
         make_aggregator("claimed", 2)(x)
+
+
+@pytest.mark.parametrize(
+    "base", [fl_robust.Rule, fl_robust.Median, fl_robust.MultiKrum, fl_robust.CMLS, fl_robust.NNM]
+)
+def test_a_subclass_claims_a_guarantee_only_in_its_own_body(base):
+    def guaranteed(**body):
+        own = type("Own", (base,), {"apply": None, **body})()
+        rest = [] if isinstance(own, fl_robust.Rule) else [fl_robust.Median()]
+        return fl_robust.Aggregator(own, *rest, f=2).guaranteed(9)
+
+    assert not guaranteed() and guaranteed(robust=True)
+
+
+@pytest.mark.parametrize("rule", BUILT_IN)
+def test_the_built_in_rules_but_the_mean_make_the_claim(rule):
+    assert make_aggregator(f"arc+nnm+bucketing+clipping(1)+{rule}", 1).guaranteed(14) == (
+        rule != "mean"
+    )

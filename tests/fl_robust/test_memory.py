@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+import fl_robust
 from fl_robust import make_aggregator, memory
 from tests.fl_robust.cases import ROBUST, uneven
 
@@ -68,3 +69,18 @@ def test_the_estimate_of_the_square_matrices_is_near_their_peak(spec):
         tracemalloc.stop()
     estimate = memory.square_bytes(aggregator.stages, n) / (8 * n * n)
     assert peak - 0.3 < estimate < 1.5 * peak + 0.3  # 0.3 for what grows as n alone
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fl_robust.make_attack("sf", 10**12)([[1.0]]), "attackers need about"),
+        (lambda: fl_robust.make_aggregator("krum", 1)(np.ones((10**6, 1))), "rows need about"),
+        (lambda: fl_robust.make_aggregator("smea", 10**8).check(10**9), "too long"),
+        (lambda: fl_robust.make_aggregator("centered_clipping(1, 1000000000)", 1), "iterations"),
+        (lambda: fl_robust.make_attack("optimal_foe(steps=1000000000)", 1), "steps"),
+    ],
+)
+def test_a_call_that_could_never_end_is_refused(call, message):
+    with pytest.raises(fl_robust.InputError, match=message):
+        call()

@@ -179,6 +179,20 @@ def test_a_finished_sweep_notices_an_edited_import_or_rule(tmp_path):
             sweep(tmp_path / folder, **own)
 
 
+def test_a_sweep_does_not_go_on_with_code_that_was_edited_under_it(tmp_path):
+    def edit(progress):
+        if progress.cell:
+            write(tmp_path, leaf="SIGN = -1")
+
+    keys = plugin(tmp_path)
+    grid = Sweep.of(SMALL | keys | {"workers": 1, "sweep": {"seed": [0, 1]}})
+    first, second = run_sweep(grid, tmp_path / "a", on_progress=edit)
+    assert (first["status"], second["status"]) == ("completed", "failed")
+    assert "module leaf is not as it was" in second["reason"]
+    write(tmp_path, leaf="SIGN = +1")
+    assert [row["status"] for row in run_sweep(grid, tmp_path / "a")] == ["completed"] * 2
+
+
 def test_a_finished_sweep_notices_other_data_from_its_function(tmp_path):
     load = "import leaf, torch\ndef load(): return torch.eye(leaf.N), torch.arange(leaf.N) % 2"
     write(tmp_path, rows=load, leaf="N = 80")

@@ -23,10 +23,10 @@ DEFENCE = "arc+nnm+trimmed_mean"
 BEFORE_ANY_RULE = """
 import multiprocessing
 import torch
-from fl_robust import make_aggregator
+import fl_robust
 
 def mean():
-    return float(make_aggregator("mean", f=0)(rows).sum())
+    return float(fl_robust.make_aggregator("mean", f=0)(rows).sum())
 
 torch.set_num_threads(2)
 rows = torch.ones(25, 100_000) * 2
