@@ -1,8 +1,9 @@
 """Flower strategies that screen their replies and aggregate them with a robust rule."""
 
-from strategies.base import DEFAULT_AGGREGATOR, RobustStrategy, RoundResult
+from strategies.base import DEFAULT_AGGREGATOR, RobustStrategy
 from strategies.fedavg import RobustFedAvg
 from strategies.incidents import Incident
+from strategies.outcomes import RoundResult
 from strategies.sgd import RobustSGD
 
 __all__ = [

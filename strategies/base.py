@@ -3,14 +3,12 @@
 import copy
 import secrets
 from abc import abstractmethod
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial, wraps
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from logging import INFO, WARNING, getLogger
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, TypedDict
 
-import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -23,10 +21,12 @@ from fl_robust.seeding import stream
 from strategies.attendance import DEFAULT_TIMEOUT, Attendance
 from strategies.callbacks import Callback
 from strategies.exchange import guard
-from strategies.incidents import Incident, Kind, commonest_cause
+from strategies.incidents import Incident, Kind
 from strategies.metrics import aggregate_metrics
 from strategies.model import GlobalModel
+from strategies.outcomes import Outcomes, RoundResult
 from strategies.screen import Answers, Screen, Updates, answered, arrays_in, attribute
+from strategies.subclasses import recorded
 
 DEFAULT_AGGREGATOR = "arc+nnm+trimmed_mean"
 
@@ -50,22 +50,6 @@ class Options(TypedDict, total=False):
     configrecord_key: str
     train_metrics_aggr_fn: Callback | None
     evaluate_metrics_aggr_fn: Callback | None
-
-
-@dataclass
-class RoundResult:
-    """One training round, as the server saw it. The next round reuses the memory of `updates`."""
-
-    outcome: Literal["stepped", "too few replies", "overflow"]
-    nodes: list[int]
-    updates: Tensor
-    aggregate: Tensor | None = None
-    weights: np.ndarray | None = None
-    thin: bool = False
-    """Whether the rule had too few replies, so that its cautious stand-in took the step."""
-    padded: int = 0
-    guaranteed: bool = False
-    """Whether the rule took the step, and bounds the influence of any f of these replies."""
 
 
 class RobustStrategy(FedAvg):
@@ -124,7 +108,7 @@ class RobustStrategy(FedAvg):
         for kind in (MessageType.TRAIN, MessageType.EVALUATE):
             configure = getattr(cls, f"configure_{kind}")
             if configure is not getattr(RobustStrategy, f"configure_{kind}"):
-                setattr(cls, f"configure_{kind}", _recorded(configure, kind))
+                setattr(cls, f"configure_{kind}", recorded(configure, kind))
 
     @abstractmethod
     def _step(self, server_round: int, parameters: Tensor, update: Tensor) -> Tensor:
@@ -146,13 +130,12 @@ class RobustStrategy(FedAvg):
         """
         if self._spent:
             self._restore(self._first_state)
-        if self._outcomes:  # the nodes have seen the last run's samples
+        if self._outcomes.rounds:  # the nodes have seen the last run's samples
             self._draw_seeds()
         self._spent = True
         self._begin(DEFAULT_TIMEOUT if timeout is None else timeout)
         result = super().start(guard(grid), initial_arrays, num_rounds, timeout, *args, **kwargs)
-        if self._outcomes and not self._outcomes["stepped"]:
-            raise InputError(f"No round could train the model. {self._why_no_step()}")
+        self._outcomes.check_stepped(self.f, self.aggregator.quorum)
         return result
 
     def summary(self) -> None:
@@ -241,8 +224,7 @@ class RobustStrategy(FedAvg):
         self.last = None
         self._attendance = Attendance(self.f, self.aggregator.quorum, timeout)
         self._requests: dict[str, dict[int, Message]] = {"train": {}, "evaluate": {}}
-        self._outcomes: Counter[str] = Counter()
-        self._losses: Counter[str] = Counter()  # why updates were lost, until the first step
+        self._outcomes = Outcomes()
         self._model: GlobalModel | None = None
         self._screen: Screen | None = None
         self._trained: tuple[Slot, ...] = ()
@@ -264,11 +246,7 @@ class RobustStrategy(FedAvg):
     def _next_arrays(self, server_round: int, model: GlobalModel, updates: Updates) -> ArrayRecord:
         self.last = RoundResult("too few replies", updates.nodes, updates.matrices[0])
         parts = self._advance(server_round, model, updates, self.last)
-        self._outcomes[self.last.outcome] += 1
-        if not self._outcomes["stepped"]:
-            self._losses.update(
-                i.reason for i in self.incidents if i.round == server_round and i.refused
-            )
+        self._outcomes.add(server_round, self.last, self.incidents)
         if parts is None:
             self._warn("Round %d leaves the model as it was: %s", server_round, self.last.outcome)
             return model.arrays
@@ -303,12 +281,6 @@ class RobustStrategy(FedAvg):
             variance = slot.view(parts)
             variance.copy_(variance.where(variance >= 0, slot.view(model.parts)))
         return parts
-
-    def _why_no_step(self) -> str:
-        if self._outcomes.most_common(1)[0][0] == "overflow":
-            return "The steps overflowed it. Lower the learning rate."
-        needs = f"A round needs {self.aggregator.quorum} usable replies, with f = {self.f}."
-        return f"{needs} {commonest_cause(self._losses) if self._losses else 'Ask more nodes.'}"
 
     def _sample(
         self, grid: Grid, kind: str, server_round: int, fraction: float, least: int, for_rule: int
@@ -346,30 +318,3 @@ class RobustStrategy(FedAvg):
     def _warn(self, text: str, *values: object) -> None:
         if not self.quiet:
             log(WARNING, text, *values)
-
-
-def _recorded(configure: Callable[..., Iterable[Message]], kind: str) -> Callable[..., Any]:
-    """Wrap a subclass's own `configure_train` or `configure_evaluate`, to learn what it asks."""
-
-    @wraps(configure)
-    def recording(
-        self: RobustStrategy,
-        server_round: int,
-        arrays: ArrayRecord,
-        config: ConfigRecord,
-        grid: Grid,
-    ) -> list[Message]:
-        before = self._model
-        messages = list(configure(self, server_round, arrays, config, grid))
-        self._requests[kind] = {message.metadata.dst_node_id: message for message in messages}
-        if len(self._requests[kind]) < len(messages):
-            raise InputError(f"configure_{kind} asks a node twice. Each node has one vote.")
-        if kind == MessageType.TRAIN:
-            if self._model is before:
-                self._take(arrays)
-            for message in messages if (settings := self._train_config(server_round)) else ():
-                own: Any = message.content.setdefault(self.configrecord_key, ConfigRecord())
-                own.update(settings | dict(own))
-        return messages
-
-    return recording

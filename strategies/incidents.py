@@ -1,6 +1,5 @@
 """The record of a reply that was missing, refused or partly ignored."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -22,18 +21,6 @@ class Incident(NamedTuple):
     def refused(self) -> bool:
         """Whether the node's update was left out. Bad metrics cost a node only its metrics."""
         return self.kind not in ("converted", "metrics")
-
-
-def commonest_cause(reasons: Counter[str]) -> str:
-    """Say why most of the lost replies were lost."""
-    reason, count = reasons.most_common(1)[0]
-    cause = f"The commonest cause, in {count:,} of {reasons.total():,} lost replies: {reason}"
-    if "fitins." in reason:
-        cause += (
-            "\nThese nodes run a NumPyClient, which no Message API strategy can drive. "
-            "Give the ClientApp an @app.train() function of the Message API."
-        )
-    return cause
 
 
 def printable(text: object, limit: int = 300) -> str:
