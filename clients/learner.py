@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from clients.batches import Batch
 from clients.replica import Loss, Replica
+from fl_robust import InputError
 from fl_robust.layout import Layout, Parts
 
 CHUNK = 4096
@@ -33,6 +34,8 @@ class Learner:
         self.model, self.loss = model, loss
         self.device = next(model.parameters()).device
         state = model.state_dict(keep_vars=True)
+        if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+            raise InputError(f"The model's state {odd[0]!r} is no tensor. Keep it in a buffer.")
         self.buffers = tuple(name for name, tensor in state.items() if not tensor.requires_grad)
         self._replays = static and self.device.type == "cuda"
         self._threads = threading.local()

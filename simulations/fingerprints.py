@@ -35,6 +35,13 @@ def check_copies(experiment: Experiment, expected: dict[str, str]) -> None:
         raise InputError(f"{what} is not as it was where and when the command began.")
 
 
+def changed_files(summary: dict[str, Any], files: dict[str, str]) -> str | None:
+    """Name one of some `file_digests` that a summary has otherwise. It may hold more."""
+    stored = summary.get(CODE, {})
+    unlike = {label: "" for label, now in files.items() if now not in stored.get(label, now)}
+    return changed_code({CODE: unlike}, {})
+
+
 def file_digests(experiment: Experiment) -> dict[str, str]:
     """Return those of the `code_digests` that are of files."""
     digests: dict[str, str] = {}

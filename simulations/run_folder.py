@@ -28,8 +28,8 @@ FORMAT = 1
 EXPERIMENT, SUMMARY, CHECKPOINT = "experiment.toml", "summary.json", "checkpoint.safetensors"
 MODEL, CLIENTS, PREPROCESSING = "model.safetensors", "clients.csv", "preprocessing.json"
 METRICS, WEIGHTS, INCIDENTS = LOGS = "metrics.csv", "weights.csv", "incidents.csv"
-CODE, SITE_DATA = "code_fingerprints", "site_fingerprints"
-INPUT_KEYS = ("format", "data_fingerprint", CODE, SITE_DATA)
+KEYS, CODE, SITE_DATA = "keys", "code_fingerprints", "site_fingerprints"
+INPUT_KEYS = ("format", "data_fingerprint", KEYS, CODE, SITE_DATA)
 """The summary's keys that say what a run was begun with."""
 _RESULTS = (
     CHECKPOINT,
@@ -132,7 +132,7 @@ class RunFolder:
         if summary is None:
             taken = [name for name in (EXPERIMENT, *_RESULTS) if (self.path / name).exists()]
             if taken:
-                raise InputError(f"{self.path} has a {taken[0]} that no run wrote here. {advice}")
+                raise InputError(f"{self.path} has a {taken[0]}, but no run's {SUMMARY}. {advice}")
             return
         if not (self.path / EXPERIMENT).exists() and not any(
             (self.path / n).exists() for n in _RESULTS
@@ -148,6 +148,15 @@ class RunFolder:
                 f"{self.path} holds another experiment: its {key} is {theirs[key]!r}, "
                 f"not {ours[key]!r}. {advice}"
             )
+        begun = summary.get(KEYS, {})  # older summaries have none
+        for key, value in _without_folders(ours).items():
+            if begun.get(key, value) != value and key not in dropped:
+                raise InputError(
+                    f"{self.path / EXPERIMENT} has been edited: the run's {key} is "
+                    f"{begun[key]!r}, not {value!r}. {advice}"
+                )
+        if summary["status"] != "unfinished" and (self.path / MODEL).exists():
+            self.check_model(summary)
         if what := fingerprint.change_since(summary):
             raise InputError(f"{what} has changed since {self.path} was begun. {advice}")
 
@@ -160,10 +169,8 @@ class RunFolder:
             return summary if summary["rounds"] <= experiment.rounds else None
         return summary if summary["rounds"] == experiment.rounds else None
 
-    def is_whole(self, summary: Mapping[str, Any]) -> bool:
+    def is_whole(self) -> bool:
         """Tell whether a finished run has the files that its checkpoint could restore."""
-        if (self.path / MODEL).exists():
-            self.check_model(summary)
         return all((self.path / name).exists() for name in (MODEL, CLIENTS, PREPROCESSING))
 
     def check_model(self, summary: Mapping[str, Any]) -> None:
@@ -184,7 +191,10 @@ class RunFolder:
         """Mark the run as under way with these `inputs`, and cut its logs back to a checkpoint."""
         logs = {name: self._log_at(name, checkpoint) if checkpoint else b"" for name in LOGS}
         begun = {"format": FORMAT, "status": "unfinished", **inputs}
-        write_json(self.path / SUMMARY, (self.summary() or {}) | begun)
+        summary = (self.summary() or {}) | begun
+        if checkpoint is None or KEYS not in summary:
+            summary[KEYS] = _without_folders(experiment.identity())
+        write_json(self.path / SUMMARY, summary)
         write_text(self.path / EXPERIMENT, tomli_w.dumps(experiment.values()))
         for name, text in logs.items():
             if text:
@@ -216,9 +226,13 @@ class RunFolder:
                 lengths[name] = file.tell()
             extents[name] = extent_of((self.path / name).read_bytes())
         logs = {"logs": lengths, "extents": extents}
-        state = json.dumps({**checkpoint.state, "format": FORMAT, **logs})
+        state = json.dumps({**checkpoint.state, "format": FORMAT, "run": self._identity(), **logs})
         tensors = {key: tensor.contiguous().cpu() for key, tensor in checkpoint.tensors.items()}
         self.save_tensors(CHECKPOINT, tensors, {"state": state, "crc32": _checksum(tensors, state)})
+
+    def _identity(self) -> int:
+        summary = self.summary() or {}
+        return zlib.crc32(json.dumps([summary.get(KEYS), summary.get("data_fingerprint")]).encode())
 
     def save_tensors(
         self, name: str, tensors: Mapping[str, "Tensor"], metadata: dict[str, str] | None = None
@@ -252,9 +266,17 @@ class RunFolder:
             # Older checkpoints have no checksum.
             if "crc32" in metadata and metadata["crc32"] != _checksum(tensors, metadata["state"]):
                 raise ValueError("its contents do not match their checksum")
-            return Checkpoint(tensors, json.loads(metadata["state"]))
+            state = json.loads(metadata["state"])
+            if "run" in state and state["run"] != self._identity():
+                raise ValueError("it belongs to another run")
+            return Checkpoint(tensors, state)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}). Choose another --out.") from None
+
+
+def _without_folders(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return keys with files by their names alone. Their contents have fingerprints."""
+    return json.loads(re.sub(r'"/(?:[^"/]*/)*', '"', json.dumps(keys)))
 
 
 def _checksum(tensors: Mapping[str, "Tensor"], state: str) -> str:

@@ -212,7 +212,7 @@ def complete(
     with locked(folder.path):
         folder.check_owner(experiment, fingerprint)
         finished = folder.finished(experiment)
-        if finished and not folder.is_whole(finished):
+        if finished and not folder.is_whole():
             finished = None
         with definitions.running(registered(experiment)):
             summary = finished or train()

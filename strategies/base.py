@@ -92,7 +92,8 @@ class RobustStrategy(FedAvg):
         if aggregator.f != f:
             raise InputError(f"f is {f}, but the aggregator was built for f = {aggregator.f}.")
         self.f, self.aggregator, self.device = f, copy.copy(aggregator), device
-        self.buffers = (buffers,) if isinstance(buffers, str) else buffers
+        buffers = (buffers,) if isinstance(buffers, str) else buffers
+        self.buffers = None if buffers is None else tuple(map(str, buffers))
         self.incidents: deque[Incident] = deque(maxlen=10_000)
         self.record_weights = True
         self.quiet = False

@@ -2,7 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache
+from itertools import chain
+from typing import Any
 
 from flwr.app import MetricRecord, RecordDict
 
@@ -10,25 +13,40 @@ Callback = Callable[[list[RecordDict], str], MetricRecord]
 
 
 def call_guarded(
-    callback: Callback, replies: list[RecordDict], regular: list[RecordDict], size_key: str, f: int
+    callback: Callback,
+    replies: Mapping[int, RecordDict],
+    oddities: Mapping[int, Hashable],
+    size_key: str,
+    f: int,
 ) -> MetricRecord | None:
     """Return the callback's result on all `replies`, as far as it has one.
 
-    Where it raises or gives NaN, its result on the `regular` replies stands in.
+    Where it raises or gives NaN, each of its values comes from the regular replies and those kinds
+    of odd reply that do not spoil that value. `oddities` has each odd node's kind.
     """
-    result = None
-    if len(replies) > max(f, len(regular)):
+
+    @cache
+    def attempt(*kinds: Hashable) -> MetricRecord | None:
+        chosen = [r for n, r in replies.items() if n not in oddities or oddities[n] in kinds]
+        if not kinds:
+            return _without_culprits(callback, chosen, size_key, f)
         with contextlib.suppress(Exception):
-            result = callback(replies, size_key)
-    if result is None:
-        return _without_culprits(callback, regular, size_key, f)
-    if spoilt := [key for key, value in result.items() if not _finite(value)]:
-        again = _without_culprits(callback, regular, size_key, f) or MetricRecord()
-        for key in spoilt:
-            del result[key]
-            if key in again:
-                result[key] = again[key]
-    return result
+            return callback(chosen, size_key) if len(chosen) > f else None
+        return None
+
+    def usable(*kinds: Hashable) -> dict[str, Any]:
+        return {key: value for key, value in (attempt(*kinds) or {}).items() if _finite(value)}
+
+    kinds = list(dict.fromkeys(oddities.values()))
+    whole, values = attempt(*kinds), usable(*kinds)
+    if not kinds or (whole is not None and len(values) == len(whole)):
+        return whole
+    regular, alone = usable(), {kind: usable(kind) for kind in kinds}
+    for key in dict.fromkeys(chain(regular, *alone.values())):
+        if key not in values:
+            found = regular | usable(*(kind for kind in kinds if key in alone[kind]))
+            values |= {key: found[key]} if key in found else {}
+    return MetricRecord(values) or None
 
 
 def _without_culprits(

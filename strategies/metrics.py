@@ -32,9 +32,7 @@ def aggregate_metrics(
     if callback is None:
         result = screened.averaged()
     else:
-        replies, unusual = screened.replies(), screened.unusual()
-        regular = [reply for node, reply in replies.items() if node not in unusual]
-        result = call_guarded(callback, list(replies.values()), regular, size_key, f)
+        result = call_guarded(callback, screened.replies(), screened.oddities(), size_key, f)
     for node, reason in sorted(screened.faults.items()):
         report(node, "metrics", reason)
     return result
@@ -46,6 +44,7 @@ class _Screened:
     def __init__(self, contents: Mapping[int, RecordDict], f: int, size_key: str) -> None:
         self._contents, self._f, self._size_key = contents, f, size_key
         self.faults: dict[int, str] = {}
+        self._altered: dict[int, frozenset[str]] = defaultdict(frozenset)
         self._columns: dict[str, _Column] = {}
         self._lengths: dict[str, int | None] = {}  # the commonest, or None for a single number
         found: dict[tuple[str, bool], _Column] = defaultdict(dict)
@@ -96,9 +95,13 @@ class _Screened:
             replies[node] = RecordDict({**others, [*usual, *own, "metrics"][0]: merged})
         return replies
 
-    def unusual(self) -> set[int]:
-        """Return the nodes whose metrics were altered, or hold a list of another length."""
-        return set(self.faults).union(*map(self._of_own_length, self._columns))
+    def oddities(self) -> dict[int, frozenset[str]]:
+        """Return, by node, the metrics that were altered or are lists of an unusual length."""
+        odd = defaultdict(frozenset[str], self._altered)
+        for key in self._columns:
+            for node in self._of_own_length(key):
+                odd[node] |= {key}
+        return odd
 
     def _of_own_length(self, key: str) -> _Column:
         length = self._lengths[key]
@@ -119,6 +122,7 @@ class _Screened:
 
     def _blame(self, nodes: _Column, key: str, fault: str) -> None:
         for node in nodes:
+            self._altered[node] |= {key}
             self.faults.setdefault(node, f"metric {printable(key, 40)!r} {fault}")
 
 

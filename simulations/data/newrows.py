@@ -17,6 +17,7 @@ from simulations.data.preprocessing import read_preprocessing
 from simulations.data.settings import DataSettings
 from simulations.data.spellings import NEW, check_categories
 from simulations.data.unpacking import reading
+from simulations.fingerprints import changed_files, file_digests
 from simulations.models import build_model
 from simulations.models.objectives import predicted
 from simulations.run_folder import MODEL, PREPROCESSING, RunFolder
@@ -68,10 +69,17 @@ def load_model(folder: str | Path) -> nn.Module:
     """Return the model that the run in `folder` trained, ready to predict. It needs no data."""
     run = RunFolder(Path(folder))
     experiment, fitted = run.experiment(), read_preprocessing(run.path / PREPROCESSING)
+    summary = run.summary() or {}
+    own = experiment.model_copy(update={"plugins": (), "loss": None, "metric": None})
+    if what := changed_files(summary, file_digests(own)):
+        raise InputError(
+            f"{what} has changed since {run.path} was trained. Restore it, or if the model is the "
+            f"same, build it yourself and load {MODEL} into it."
+        )
     model = build_model(experiment, blank_data(experiment, fitted))
     with reading(str(run.path / MODEL), "Give the folder of a finished run, with its own model."):
         weights = load_file(run.path / MODEL)
-    if (summary := run.summary()) and summary["status"] != "unfinished":
+    if summary.get("status", "unfinished") != "unfinished":
         run.check_model(summary)
     model.load_state_dict(weights)
     return model.eval()

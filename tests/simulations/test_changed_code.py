@@ -7,6 +7,7 @@ import pytest
 
 import fl_robust
 from fl_robust import InputError
+from simulations.data.newrows import load_model
 from simulations.imports import imported_files
 from simulations.sweep import Sweep, run_sweep
 from tests.simulations.runs import SMALL, run
@@ -104,6 +105,17 @@ def test_a_models_edit_keeps_the_plugin_beside_it(tmp_path):
     assert len(losses) == 2
 
 
+def test_a_saved_model_is_not_loaded_into_edited_code(tmp_path):
+    net = "from torch.nn import *\nimport act\nbuild = Sequential(Flatten(), Linear(64, 10), act.A)"
+    write(tmp_path, net=net, act="import torch\nA = torch.nn.ReLU()")
+    run(tmp_path / "a", model=f"{tmp_path}/net.py:build", **plugin(tmp_path))
+    (tmp_path / "mine.py").unlink()
+    assert str(load_model(tmp_path / "a")[-1]) == "ReLU()"
+    write(tmp_path, act="import torch\nA = torch.nn.Tanh()")
+    with pytest.raises(InputError, match="The module act has changed"):
+        load_model(tmp_path / "a")
+
+
 def test_only_the_users_own_modules_count(tmp_path):
     write(tmp_path, leaf="", script="", nets__in____init__="", nets__in__a="from .. import leaf")
     write(tmp_path, net="import os, torch.nn, fl_robust, absent, nets.a\nfrom clients import *")
@@ -177,6 +189,14 @@ def test_a_finished_sweep_notices_an_edited_import_or_rule(tmp_path):
     for folder, own in (("a", keys), ("b", IN_NOTEBOOK)):
         with pytest.raises(InputError, match=r"(module leaf|rule mine) has changed"):
             sweep(tmp_path / folder, **own)
+
+
+def test_a_sweep_with_all_new_cells_notices_an_edited_import(tmp_path):
+    keys = plugin(tmp_path)
+    sweep(tmp_path / "a", **keys)
+    write(tmp_path, leaf="SIGN = -1")
+    with pytest.raises(InputError, match="module leaf has changed"):
+        run_sweep(Sweep.of(SMALL | keys | {"sweep": {"seed": [2]}}), tmp_path / "a")
 
 
 def test_a_sweep_does_not_go_on_with_code_that_was_edited_under_it(tmp_path):

@@ -11,9 +11,10 @@ import pytest
 
 from fl_robust import InputError
 from simulations.data.newrows import load_model
+from simulations.experiment_file import load_experiment
 from simulations.files import locked
 from simulations.run_folder import LOGS
-from simulations.runner import Run
+from simulations.runner import Run, run_experiment
 from tests.simulations.runs import COMMAND, command, results, run, small, wait_for, words
 
 STATEFUL = [
@@ -171,10 +172,35 @@ def test_another_model_is_neither_passed_off_nor_overwritten(tmp_path):
     run(tmp_path)
     model = tmp_path / "model.safetensors"
     model.write_bytes(changed := model.read_bytes()[:-40] + bytes(40))
-    for use in (run, load_model):
+    for use in (run, lambda folder: run(folder, rounds=20), load_model):
         with pytest.raises(InputError, match="not the model that the run saved"):
             use(tmp_path)
     assert model.read_bytes() == changed
+
+
+@pytest.mark.parametrize("rounds", [12, 20])
+def test_an_edit_to_the_runs_own_experiment_file_is_named(tmp_path, rounds):
+    run(tmp_path)
+    file = tmp_path / "experiment.toml"
+    file.write_text(file.read_text().replace("\nlr = 0.1", "\nlr = 0.5"))
+    with pytest.raises(InputError, match=r"edited: the run's lr is 0\.1, not 0\.5"):
+        run_experiment(load_experiment(file, [f"rounds={rounds}"]), tmp_path)
+
+
+def test_a_run_goes_on_when_its_data_has_moved_and_its_file_says_where(tmp_path):
+    (data := tmp_path / "rows.svm").write_text("".join(f"{i % 2} 1:{i}\n" for i in range(50)))
+    run(tmp_path / "out", data=str(data), rounds=2)
+    moved, file = data.rename(tmp_path / "out/rows.svm"), tmp_path / "out/experiment.toml"
+    file.write_text(file.read_text().replace(str(data), str(moved)))
+    assert run(tmp_path / "out", data=str(moved))["rounds"] == 12
+
+
+def test_another_runs_checkpoint_is_refused(tmp_path):
+    for lr in (0.1, 0.2):
+        run(tmp_path / str(lr), lr=lr, rounds=2)
+    shutil.copy(tmp_path / "0.2/checkpoint.safetensors", tmp_path / "0.1")
+    with pytest.raises(InputError, match="belongs to another run"):
+        run(tmp_path / "0.1")
 
 
 SAVED_AGAIN = {

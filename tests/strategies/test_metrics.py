@@ -87,6 +87,18 @@ def test_one_odd_metric_costs_a_site_that_metric_alone(odd):
     assert evaluated(5, evaluate) == {"hits": 10, "auc": 0.75}
 
 
+@pytest.mark.parametrize("n", [3, 5])
+def test_sites_with_different_odd_metrics_each_count_in_the_others(n):
+    def evaluate(node):
+        return {name: math.nan if node == i else node for i, name in enumerate("abc")}
+
+    def sums(replies, key):
+        return MetricRecord({name: sum(column(replies, name)) for name in "abc"})
+
+    total = sum(range(n))
+    assert evaluated(n, evaluate, sums, f=0) == {"a": total, "b": total - 1, "c": total - 2}
+
+
 def content(name="metrics", site="x", **changes):
     values = {"num-examples": 10, "tp": 1, "fp": 1, "curve": [1.0, 2.0]} | changes
     others = {"about": ConfigRecord({"site": site})} if site else {}
