@@ -49,7 +49,7 @@ class _Screened:
         self._lengths: dict[str, int | None] = {}  # the commonest, or None for a single number
         found: dict[tuple[str, bool], _Column] = defaultdict(dict)
         for node, content in contents.items():
-            for record in content.metric_records.values():
+            for record in (r for r in content.values() if isinstance(r, MetricRecord)):
                 for key, value in record.items():
                     values: list[float] = [*value] if isinstance(value, list) else [value]
                     found[key, isinstance(value, list)][node] = values
