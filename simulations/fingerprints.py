@@ -10,7 +10,7 @@ from fl_robust import ATTACKS, PRE_AGGREGATORS, RULES, InputError
 from simulations.config import Experiment
 from simulations.definitions import digest_of
 from simulations.imports import OURS, digest, imported_files
-from simulations.run_folder import CODE, Fingerprint, changed_code, code_files
+from simulations.run_folder import Fingerprint, code_files, first_unlike
 from simulations.userfiles import is_loaded_file, load_module
 
 
@@ -31,15 +31,8 @@ def code_digests(experiment: Experiment) -> dict[str, str]:
 
 def check_copies(experiment: Experiment, expected: dict[str, str]) -> None:
     """Refuse to work for a command that began with other `file_digests` than this process has."""
-    if what := changed_code({CODE: expected}, file_digests(experiment)):
+    if what := first_unlike(expected, file_digests(experiment)):
         raise InputError(f"{what} is not as it was where and when the command began.")
-
-
-def changed_files(summary: dict[str, Any], files: dict[str, str]) -> str | None:
-    """Name one of some `file_digests` that a summary has otherwise. It may hold more."""
-    stored = summary.get(CODE, {})
-    unlike = {label: "" for label, now in files.items() if now not in stored.get(label, now)}
-    return changed_code({CODE: unlike}, {})
 
 
 def file_digests(experiment: Experiment) -> dict[str, str]:

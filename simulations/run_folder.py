@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,7 +60,7 @@ class Fingerprint:
 
     data: str
     """Of the data, and of the Python files that the experiment names."""
-    code: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str]
     """Of each piece of the user's code, by what to call it."""
 
     def values(self) -> dict[str, Any]:
@@ -74,11 +74,23 @@ class Fingerprint:
 
 def changed_code(summary: Mapping[str, Any], code: Mapping[str, str]) -> str | None:
     """Name a piece of code that is not as a summary has it. Older summaries have none."""
-    stored = summary.get(CODE, code)
-    label = next(
-        (label for label in (*stored, *code) if stored.get(label) != code.get(label)), None
-    )
-    return label and re.sub("^the ", "The ", label)
+    return first_unlike(summary.get(CODE, code), code)
+
+
+def changed_files(summary: Mapping[str, Any], files: Mapping[str, str]) -> str | None:
+    """Do the same for only some of a run's files. A summary joins the digests of namesakes."""
+    stored = summary.get(CODE, {})
+    return _first(label for label, now in files.items() if now not in stored.get(label, now))
+
+
+def first_unlike(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    """Name a piece of code whose digest differs, or that only one side has."""
+    return _first(label for label in (*before, *now) if before.get(label) != now.get(label))
+
+
+def _first(labels: Iterable[str]) -> str | None:
+    """Return the first label, as it begins a sentence."""
+    return next((re.sub("^the ", "The ", label) for label in labels), None)
 
 
 def code_files(experiment: Experiment) -> list[Path]:

@@ -119,10 +119,15 @@ def load_object(reference: str) -> Any:
     return partial(found, *call.args, **call.kwargs) if call.args or call.kwargs else found
 
 
+def free_parameters(function: Any) -> set[str]:
+    """Return the names of the parameters that a reference's brackets have not bound."""
+    return inspect.signature(function).parameters.keys() - getattr(function, "keywords", {})
+
+
 def call_with(function: Any, offered: Mapping[str, Any], what: str) -> Any:
     """Call the user's `function` with those of the `offered` arguments that it has names for."""
     with user_code(what):
-        wanted = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {})
+        wanted = free_parameters(function)
         return function(**{key: value for key, value in offered.items() if key in wanted})
 
 

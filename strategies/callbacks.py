@@ -35,7 +35,7 @@ def call_guarded(
         return None
 
     def usable(*kinds: Hashable) -> dict[str, Any]:
-        return {key: value for key, value in (attempt(*kinds) or {}).items() if _finite(value)}
+        return {key: value for key, value in (attempt(*kinds) or {}).items() if all_finite(value)}
 
     kinds = list(dict.fromkeys(oddities.values()))
     whole, values = attempt(*kinds), usable(*kinds)
@@ -68,5 +68,6 @@ def _without_culprits(
     return callback(harmless, size_key) if len(harmless) > f else None
 
 
-def _finite(value: float | list[int] | list[float]) -> bool:
+def all_finite(value: float | list[int] | list[float]) -> bool:
+    """Tell whether a metric, or each entry of it, is a finite number."""
     return all(map(math.isfinite, value if isinstance(value, list) else [value]))

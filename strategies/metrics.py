@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from flwr.app import MetricRecord, RecordDict
 
-from strategies.callbacks import Callback, call_guarded
+from strategies.callbacks import Callback, all_finite, call_guarded
 from strategies.incidents import Report, printable
 
 _Column = dict[int, list[float]]
@@ -73,9 +73,9 @@ class _Screened:
                 continue
             unlike = self._of_own_length(key)
             self._blame(unlike, key, "is not as the others report")
-            usable = {n: v for n, v in column.items() if n not in unlike and _all_finite(v)}
+            usable = {n: v for n, v in column.items() if n not in unlike and all_finite(v)}
             centre = [_centre(values, self._f) for values in zip(*usable.values(), strict=True)]
-            if len(usable) > self._f and _all_finite(centre):
+            if len(usable) > self._f and all_finite(centre):
                 result[key] = centre[0] if self._lengths[key] is None else centre
             else:
                 self._blame(usable, key, f"is left out, as fewer than {self._f + 1} nodes agree")
@@ -124,10 +124,6 @@ class _Screened:
         for node in nodes:
             self._altered[node] |= {key}
             self.faults.setdefault(node, f"metric {printable(key, 40)!r} {fault}")
-
-
-def _all_finite(values: Sequence[float]) -> bool:
-    return all(map(math.isfinite, values))
 
 
 def _centre(values: Sequence[float], f: int) -> float:

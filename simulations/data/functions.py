@@ -1,6 +1,5 @@
 """Data from the user's function, which returns torch data sets: whole, or one for each client."""
 
-import inspect
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from simulations.data.images import as_channels
 from simulations.data.names import fold, some
 from simulations.data.preprocessing import MOST_CLASSES
 from simulations.data.settings import DataSettings
-from simulations.userfiles import call_with, load_object, seeded, user_code
+from simulations.userfiles import call_with, free_parameters, load_object, seeded, user_code
 
 _FORMS = (
     "Return train or (train, test), where train is a data set of (input, target) pairs, or a "
@@ -35,8 +34,7 @@ def read_function(settings: DataSettings, used: set[str]) -> Source:
     unread: list[str] = []
     with seeded(settings.seed, "data"), user_code("Reading the function's data"):
         train, test = _train_and_test(call_with(function, offered, "The data function"), unread)
-        free = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {})
-        used |= free & {"data_dir"}
+        used |= free_parameters(function) & {"data_dir"}
         clients = _by_client(train)
         sets = {f"The data of client {name}": part for name, part in (clients or {}).items()}
         sets = sets or {"The data": train}

@@ -17,10 +17,10 @@ from simulations.data.preprocessing import read_preprocessing
 from simulations.data.settings import DataSettings
 from simulations.data.spellings import NEW, check_categories
 from simulations.data.unpacking import reading
-from simulations.fingerprints import changed_files, file_digests
+from simulations.fingerprints import file_digests
 from simulations.models import build_model
 from simulations.models.objectives import predicted
-from simulations.run_folder import MODEL, PREPROCESSING, RunFolder
+from simulations.run_folder import MODEL, PREPROCESSING, RunFolder, changed_files
 
 Saved = str | Path | dict[str, Any]
 """The path of a run's preprocessing.json, or its contents."""

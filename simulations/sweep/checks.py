@@ -15,10 +15,10 @@ from simulations.data.dataset import Data
 from simulations.data.loading import load_data
 from simulations.data.settings import DataSettings
 from simulations.data.unused import check_shared
-from simulations.fingerprints import changed_files, code_digests, file_digests, fingerprint
+from simulations.fingerprints import code_digests, file_digests, fingerprint
 from simulations.plan import Plan
 from simulations.roster import Roster
-from simulations.run_folder import changed_code, code_files
+from simulations.run_folder import changed_code, changed_files, code_files
 from simulations.runner import Run
 from simulations.sweep.folder import Outcome, SweepFolder
 from simulations.sweep.grid import Cell
@@ -104,10 +104,11 @@ def check_code(folder: SweepFolder, cells: Iterable[Cell]) -> None:
     """Refuse to mix results from before and after a change to any of the user's code."""
     begun, cells = folder.begun(), list(cells)
     files = {file for cell in cells for file in code_files(cell.experiment)}
-    for run in map(folder.run, begun - {cell.name for cell in cells} if files else ()):
-        earlier = run.experiment()  # a later grid may take this run in again
-        shared = files.issuperset(code_files(earlier))
-        if shared and (what := changed_files(run.summary() or {}, file_digests(earlier))):
+    others = begun - {cell.name for cell in cells} if files else ()  # a later grid may want them
+    earlier = (Cell(name, {}, folder.run(name).experiment()) for name in others)
+    sharing = (cell for cell in earlier if files.issuperset(code_files(cell.experiment)))
+    for name, code in digests_by_cell(sharing, file_digests).items():
+        if what := changed_files(folder.run(name).summary() or {}, code):
             raise _changed(what, folder)
     for name, code in digests_by_cell((c for c in cells if c.name in begun), code_digests).items():
         if code and (what := changed_code(folder.run(name).summary() or {}, code)):
