@@ -27,8 +27,8 @@ from simulations.deploy.local import LocalDeployment
 from simulations.deploy.processes import free_port, listening, running
 from simulations.deploy.runtime import register
 from simulations.deploy.server import Endpoint
-from simulations.engines.ray_cluster import no_processes_left
-from simulations.plan import Plan
+from simulations.engines.processes import no_processes_left
+from simulations.experiment.plan import Plan
 
 PROJECT = """
 [project]

@@ -197,7 +197,7 @@ def main():
         keys, peer = CASES[name]
         with tempfile.TemporaryDirectory() as folder:
             place = {"data_dir": options.data_dir, "device": options.device}
-            run = Run(Experiment.of(keys | place), Path(folder))
+            run = Run.of(Experiment.of(keys | place), Path(folder))
             mine, theirs = ours(run), peer(run)
         who = "Flower" if peer is flower else "ByzFL"
         print(

@@ -38,7 +38,7 @@ def commands(place, folder):
 def stages(place, folder):
     run = timed(
         "load and split",
-        lambda: Run(Experiment.of(CASES["cnn"][0] | place | {"rounds": 2}), folder),
+        lambda: Run.of(Experiment.of(CASES["cnn"][0] | place | {"rounds": 2}), folder),
     )
     run.execute(report=False)
     timed("report", lambda: write_run_report(folder))
@@ -50,16 +50,19 @@ def stages(place, folder):
 
 
 def long(place, folder):
-    def watch(round_, scores):
+    def watch(progress):
+        round_ = progress.round
         if round_ in (1000, 10_000, 40_000):
             print(f"round {round_}: {psutil.Process().memory_info().rss / 1e6:.1f} MB resident")
 
     keys = CASES["tiny"][0] | {"rounds": 40_000, "drop_rate": 0.01}
-    timed("40,000 rounds", lambda: Run(Experiment.of(keys | place), folder).execute(on_round=watch))
+    timed(
+        "40,000 rounds", lambda: Run.of(Experiment.of(keys | place), folder).execute(on_round=watch)
+    )
 
 
 def peak(keys, folder):
-    summary = Run(Experiment.of(keys), folder).execute()
+    summary = Run.of(Experiment.of(keys), folder).execute()
     # Linux counts in KiB. It is this process's peak, so give each case a command of its own.
     most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"{summary['seconds_per_round']:.2f} s a round, peak {most / 1e9:.2f} GB")

@@ -38,7 +38,7 @@ def byzantine_mod(
             f"A mod cannot reach your labels, as {attack} must. Flip them in your app."
         )
 
-    if attacker.attack.uncovered().name == "mimic":
+    if attacker.attack.innermost().name == "mimic":
         raise InputError("A node with this mod sees no other's update, so it has none to mimic.")
 
     def mod(message: Message, context: Context, call_next: Handler) -> Message:

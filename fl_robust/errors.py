@@ -1,6 +1,7 @@
 """The one error type that means "the input is wrong", as opposed to a bug."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -19,3 +20,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = "" if nearest and len(names) > 12 else f" Known: {', '.join(names) or 'none'}."
     return InputError(f"Unknown {kind} {name!r}.{hint}{listing}")
+
+
+def describe_error(error: BaseException) -> str:
+    """Word an exception that was caught in a worker, whose traceback the user will not see."""
+    if isinstance(error, InputError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"

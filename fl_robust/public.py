@@ -10,6 +10,7 @@ from fl_robust.attacks.optimal import OptimalALIE, OptimalFOE
 from fl_robust.attacks.statistical import ALIE, FOE, IPM, Fang, MedianCopy, SignFlip
 from fl_robust.custom import register_attack, register_criterion, register_rule
 from fl_robust.errors import InputError
+from fl_robust.metrics import metric
 from fl_robust.preaggregators import ARC, NNM, Bucketing, Clipping
 from fl_robust.rows import Aggregate, Rows
 from fl_robust.rules.adaptive import AdaptiveLS
@@ -79,6 +80,7 @@ __all__ = [
     "View",
     "make_aggregator",
     "make_attack",
+    "metric",
     "named",
     "register_attack",
     "register_criterion",

@@ -12,8 +12,8 @@ from flwr.serverapp import Grid, ServerApp
 from simulations.config import Experiment
 from simulations.engines.flower import make_host_app
 from simulations.engines.private import keep_ray_private
-from simulations.experiment_file import anchored, merge, read_values
 from simulations.runner import Run
+from simulations.storage.experiment_file import anchored, merge, read_values
 
 if "flwr.simulation.app" in sys.modules:  # it loads this module just before it starts Ray
     keep_ray_private()
@@ -30,10 +30,10 @@ def main(grid: Grid, context: Context) -> None:
     if encoded:
         values = merge(values, json.loads(base64.b64decode(str(encoded))))
     values = merge(values, anchored(config, Path.cwd()) | {"engine": "flower"})
-    run = Run(Experiment.of(values), Path(str(out)) if out else None)
+    run = Run.of(Experiment.of(values), Path(str(out)) if out else None)
     log = getLogger("flwr").log
     summary = run.execute(
         grid=grid,
-        on_round=lambda round_, row: log(INFO, "Round %d: %s", round_, row) if row else None,
+        on_round=lambda at: at.scores and log(INFO, "Round %d: %s", at.round, at.scores),
     )
     log(INFO, "The run has %s. Its results are in %s", summary["status"], run.folder.path)

@@ -12,22 +12,23 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from fl_robust import InputError, wire
-from simulations import definitions, parties, resources
-from simulations import run_folder as names
-from simulations.adversary import Adversary, Dropouts
 from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
-from simulations.data.unused import UnusedKey
+from simulations.data.splitter import Splitter
+from simulations.data.unused import UnusedKey, unused_keys
 from simulations.engines.local import DirectGrid
 from simulations.engines.private import allow_messages
-from simulations.evaluation import Evaluator
-from simulations.files import csv_text, locked, write_json, write_text
-from simulations.fingerprints import fingerprint, registered
-from simulations.plan import Plan
-from simulations.run_folder import Checkpoint, Fingerprint, RunFolder, folder_name
-from simulations.splitter import Splitter
-from simulations.training import Loop, OnRound
+from simulations.experiment import building, memory
+from simulations.experiment.plan import Plan
+from simulations.plugins import definitions
+from simulations.storage import run_folder as names
+from simulations.storage.files import csv_text, locked, write_json, write_text
+from simulations.storage.fingerprints import fingerprint, registered
+from simulations.storage.run_folder import Checkpoint, Fingerprint, RunFolder, folder_name
+from simulations.training.adversary import Adversary, Dropouts
+from simulations.training.evaluation import Evaluator
+from simulations.training.loop import Loop, OnRound
 from strategies.exchange import ExchangeGrid
 
 Summary = dict[str, Any]
@@ -37,7 +38,7 @@ def run_experiment(
     experiment: Experiment, out: Path | str | None = None, *, report: bool = True
 ) -> Summary:
     """Run or resume `experiment` in the folder `out`, and return its summary."""
-    return Run(experiment, None if out is None else Path(out)).execute(report=report)
+    return Run.of(experiment, None if out is None else Path(out)).execute(report=report)
 
 
 class Run:
@@ -55,7 +56,7 @@ class Run:
         remote = (
             experiment.engine == "ray" and experiment.ray_address and experiment.device != "cpu"
         )
-        device = parties.choose_device("auto" if remote else experiment.device)
+        device = building.choose_device("auto" if remote else experiment.device)
         refusal = None
         try:
             plan = Plan.of(experiment, device, data, splitter)
@@ -67,10 +68,10 @@ class Run:
         self.folder = RunFolder(out or Path("runs") / folder_name(plan.experiment))
         if refusal and self.folder.summary() is None:
             raise refusal
-        self.strategy = parties.build_strategy(
+        self.strategy = building.build_strategy(
             plan.experiment, plan.roster, plan.layout, plan.device
         )
-        resources.check_memory(plan)
+        memory.check_memory(plan)
         self.colluders = None
         if plan.roster.attackers:
             attackers = plan.attackers(aggregator=self.strategy.aggregator)
@@ -78,6 +79,15 @@ class Run:
         self._active = plan.roster.honest if self.colluders else plan.roster.clients
         self._evaluate = Evaluator(plan)
         self._fingerprint = fingerprint(plan.experiment, plan.data.fingerprint)
+
+    @classmethod
+    def of(cls, *args: Any, **kwargs: Any) -> "Run":
+        return cls(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def started(self) -> Iterator[Loop]:
+        with self.engine() as (engine, rows):
+            yield self.loop(engine, rows)
 
     def execute(
         self, *, on_round: OnRound | None = None, grid: Grid | None = None, report: bool = True
@@ -110,18 +120,18 @@ class Run:
         cores = torch.get_num_threads()
         with contextlib.ExitStack() as stack:
             stack.callback(torch.set_num_threads, cores)
-            if light := resources.is_light(plan):
+            if light := memory.is_light(plan):
                 torch.set_num_threads(1)
             if experiment.engine == "ray":
-                from simulations.engines.ray_cluster import ray_session
+                from simulations.engines.ray_cluster import place, ray_session
                 from simulations.engines.ray_grid import RayGrid
 
                 stack.enter_context(ray_session(experiment.ray_address))
-                placement = resources.place(
+                placement = place(
                     jobs=self._active,
                     workers=experiment.workers,
                     device=experiment.device,
-                    actor_bytes=8 * resources.model_bytes(plan),
+                    actor_bytes=8 * memory.model_bytes(plan),
                 )
                 grid: Any = RayGrid(plan, rows, self._active, placement)
             else:
@@ -210,7 +220,7 @@ def complete(
 ) -> Summary:
     """Take `folder` if it is this experiment's, call `train` unless it is finished, and report."""
     with locked(folder.path):
-        folder.check_owner(experiment, fingerprint)
+        folder.check_owner(experiment, fingerprint, unused_keys)
         finished = folder.finished(experiment)
         if finished and not folder.is_whole():
             finished = None

@@ -18,7 +18,7 @@ import pytest
 
 from simulations.cli import app
 from simulations.config import Experiment
-from simulations.experiment_file import anchored, merge, read_values
+from simulations.storage.experiment_file import anchored, merge, read_values
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*.md")]

@@ -20,9 +20,9 @@ from sklearn.datasets import load_digits
 
 from clients import byzantine_mod
 from simulations.engines.local import LocalGrid
-from simulations.experiment_file import load_experiment
+from simulations.plugins.loading import seeded
 from simulations.runner import run_experiment
-from simulations.userfiles import seeded
+from simulations.storage.experiment_file import load_experiment
 from strategies import RobustFedAvg
 from tests.superlink import flwr_run
 

@@ -87,7 +87,7 @@ class Attack(Named, Stateful, ABC):
         """Raise `InputError` if honest updates alone cannot be turned into this attack."""
         if self.flips_labels:
             raise InputError(
-                f"{self.uncovered().name} acts on the training labels, so it cannot be made from "
+                f"{self.innermost().name} acts on the training labels, so it cannot be made from "
                 "updates. Train on attack.relabel(y, classes), or use clients.LabelFlipClient."
             )
 
@@ -120,7 +120,7 @@ class Attack(Named, Stateful, ABC):
         """Return the labels that an attacker trains on."""
         return y
 
-    def uncovered(self) -> "Attack":
+    def innermost(self) -> "Attack":
         """Return a copy of the attack that this one hides, or of itself if it hides none."""
         return copy.copy(self)
 
@@ -152,7 +152,7 @@ def make_attack(
     attack.aggregator = aggregator
     if attack.adaptive and aggregator is None:
         raise InputError(
-            f"{attack.uncovered().name} tunes itself against the defence, so it needs one: "
+            f"{attack.innermost().name} tunes itself against the defence, so it needs one: "
             "pass aggregator=, or choose a fixed attack such as alie."
         )
     return attack

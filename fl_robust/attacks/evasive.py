@@ -40,8 +40,8 @@ class _Cover(Attack):
     def relabel(self, y: Tensor, classes: int) -> Tensor:
         return self._hidden.relabel(y, classes)
 
-    def uncovered(self) -> Attack:
-        return self._armed().uncovered()
+    def innermost(self) -> Attack:
+        return self._armed().innermost()
 
     def waits(self, round: int) -> bool:
         return self._hidden.waits(round)

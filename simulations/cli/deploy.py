@@ -111,7 +111,7 @@ def node(
 ) -> None:
     """Take part in the server's runs with this site's data, until Ctrl-C."""
     from simulations.deploy.federation import SiteFolder
-    from simulations.experiment_file import merge, parse_overrides
+    from simulations.storage.experiment_file import merge, parse_overrides
 
     own, keys = SiteFolder.at(folder), merge({}, parse_overrides(words or []))
 
@@ -151,7 +151,7 @@ def submit(
 
 def _experiment(words: list[str] | None, *, tables_need: tuple[str, ...]) -> "Experiment":
     """Read the experiment, whose file may be a preset's name."""
-    from simulations.experiment_file import load_experiment
+    from simulations.storage.experiment_file import load_experiment
 
     file, overrides = split_words(words)
     if file and not file.is_file() and (preset := PRESETS / f"{file}.toml").is_file():

@@ -16,14 +16,14 @@ def diagnose(
     ] = False,
 ) -> None:
     """Estimate how many attackers an experiment's data can tolerate, and at what error."""
-    from simulations.experiment_file import load_experiment
+    from simulations.storage.experiment_file import load_experiment
 
     experiment = load_experiment(*split_words(words))
 
     from simulations.cli.sweep import progress_display
     from simulations.diagnose import diagnosis, folder, measuring, text
-    from simulations.files import locked
-    from simulations.run_folder import folder_name
+    from simulations.storage.files import locked
+    from simulations.storage.run_folder import folder_name
 
     out = (out or Path("runs") / f"diagnose-{folder_name(experiment)}").absolute()
     folder.check_owner(out, experiment)

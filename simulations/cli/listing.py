@@ -21,10 +21,9 @@ def list_names(
     from rich.table import Table
 
     import fl_robust
-    from simulations.config import Experiment
-    from simulations.data.settings import BUILT_IN
+    from simulations.config import BUILT_IN, Experiment
+    from simulations.data.partitions import PARTITIONS
     from simulations.models import MODELS
-    from simulations.partitions import PARTITIONS
 
     fields = Experiment.model_fields.items()
     topics: dict[str, Iterable[tuple[str, str]]] = {

@@ -21,8 +21,8 @@ def report(
     ] = None,
 ) -> None:
     """Write report.html and its figures, and for a sweep the ranking of the defences."""
-    from simulations.run_folder import SUMMARY
-    from simulations.sweep.folder import MANIFEST, REPORT
+    from simulations.storage.run_folder import SUMMARY
+    from simulations.storage.sweep_folder import MANIFEST, REPORT
 
     if (folder / MANIFEST).exists():
         _report_sweep(folder, score)

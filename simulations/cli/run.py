@@ -8,9 +8,9 @@ from simulations.cli.common import Out, Words, progress_bar, split_words
 
 if TYPE_CHECKING:
     from simulations.config import Experiment
-    from simulations.run_folder import RunFolder
     from simulations.runner import Run
-    from simulations.training import OnRound
+    from simulations.storage.run_folder import RunFolder
+    from simulations.training.loop import OnRound, Progress
 
 
 class Job(Protocol):
@@ -27,13 +27,13 @@ def run(words: Words = None, out: Out = None) -> None:
 
     Keys such as rounds=100 override the file, if there is one. `fl-robust list keys` shows them.
     """
-    from simulations.experiment_file import load_experiment
+    from simulations.storage.experiment_file import load_experiment
 
     experiment = load_experiment(*split_words(words))
 
     from simulations.runner import Run
 
-    job = Run(experiment, out)
+    job = Run.of(experiment, out)
     print(_opening(job), flush=True)
     execute(job)
 
@@ -46,8 +46,9 @@ def execute(job: Job) -> None:
 
         begun = False
 
-        def show(round_: int, scores: Mapping[str, Any] | None) -> None:
+        def show(progress: "Progress") -> None:
             nonlocal begun
+            round_, scores = progress.round, progress.scores
             if round_ and not begun:
                 print(f"Going on from round {round_}.", file=sys.stderr)
             begun = True
@@ -68,7 +69,7 @@ def execute(job: Job) -> None:
 
 
 def _opening(job: "Run") -> str:
-    from simulations.partitions import describe
+    from simulations.data.partitions import describe
 
     experiment, data, roster = job.experiment, job.plan.data, job.plan.roster
     attack = f"{roster.attackers} Byzantine ({experiment.attack})"

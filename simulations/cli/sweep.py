@@ -28,8 +28,8 @@ def sweep(
     report: Annotated[bool, typer.Option(help="End by writing report.html.")] = True,
 ) -> None:
     """Run the product of the lists under [sweep]. The same command again does what is left."""
+    from simulations.storage.sweep_folder import EARLIER, RESULTS
     from simulations.sweep import default_folder, load_sweep, preview_sweep, run_sweep
-    from simulations.sweep.folder import EARLIER, RESULTS
 
     grid = load_sweep(*split_words(words))
     out = (out or default_folder(grid)).absolute()

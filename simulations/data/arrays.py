@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.dataset import Rows, Source, check_size
 from simulations.data.formats import left_out
 from simulations.data.names import some
-from simulations.data.settings import DataSettings
 from simulations.data.unpacking import reading, unpacked_size, unpacking, zipped_size
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings, built_in_name
 from simulations.data.dataset import Data
-from simulations.data.settings import DataSettings, built_in_name
 
 Augment = Callable[[Tensor, np.random.Generator], Tensor]
 

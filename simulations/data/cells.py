@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.names import fold, tidy
-from simulations.data.settings import DataSettings
 from simulations.data.table import Table
 
 EMPTY = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "\\n"})

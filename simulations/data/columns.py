@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.cells import EMPTY, Numbers, read_numbers, read_words
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.preprocessing import Column, Preprocessing, mean_and_std
-from simulations.data.settings import DataSettings
 from simulations.data.table import Table
 
 Kind = Literal["numbers", "words"] | None

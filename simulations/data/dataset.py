@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fl_robust.errors import InputError
-from simulations.data.settings import DataSettings
+from simulations.config import DataSettings
 
 
 @dataclass(frozen=True)

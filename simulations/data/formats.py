@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from fl_robust.errors import InputError, unknown
+from simulations.config import BUILT_IN
 from simulations.data.names import natural_order, some
-from simulations.data.settings import BUILT_IN
 
 Kind = Literal["tables", "images", "arrays", "LIBSVM lines"]
 

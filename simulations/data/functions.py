@@ -10,14 +10,14 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fl_robust.errors import InputError, unknown
+from simulations.config import DataSettings
 from simulations.data.arrays import array_source, checked_rows
 from simulations.data.dataset import Rows, Source, check_size
 from simulations.data.formats import left_out
 from simulations.data.images import as_channels
 from simulations.data.names import fold, some
 from simulations.data.preprocessing import MOST_CLASSES
-from simulations.data.settings import DataSettings
-from simulations.userfiles import call_with, free_parameters, load_object, seeded, user_code
+from simulations.plugins.loading import call_with, free_parameters, load_object, seeded, user_code
 
 _FORMS = (
     "Return train or (train, test), where train is a data set of (input, target) pairs, or a "

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.dataset import Rows, Source, check_size
 from simulations.data.formats import unread, visible
 from simulations.data.preprocessing import Preprocessing
-from simulations.data.settings import DataSettings
 from simulations.data.unpacking import reading
 
 LARGEST_DEFAULT_SIDE = 64

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fl_robust.errors import InputError
-from simulations import partitions
+from simulations.config import DataSettings
+from simulations.data import partitions
 from simulations.data.dataset import Data, Rows, Source, check_size
 from simulations.data.formats import left_out
 from simulations.data.names import some
@@ -21,7 +22,6 @@ from simulations.data.preprocessing import (
     read_preprocessing,
 )
 from simulations.data.sampling import train_and_test
-from simulations.data.settings import DataSettings
 from simulations.data.sources import read_source
 from simulations.data.spellings import check_source
 

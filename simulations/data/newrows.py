@@ -11,16 +11,16 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.arrays import as_images
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
-from simulations.data.settings import DataSettings
 from simulations.data.spellings import NEW, check_categories
 from simulations.data.unpacking import reading
-from simulations.fingerprints import file_digests
 from simulations.models import build_model
 from simulations.models.objectives import predicted
-from simulations.run_folder import MODEL, PREPROCESSING, RunFolder, changed_files
+from simulations.storage.fingerprints import file_digests
+from simulations.storage.run_folder import MODEL, PREPROCESSING, RunFolder, changed_files
 
 Saved = str | Path | dict[str, Any]
 """The path of a run's preprocessing.json, or its contents."""

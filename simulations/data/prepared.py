@@ -2,9 +2,9 @@
 
 import torch
 
+from simulations.config import DataSettings
 from simulations.data.dataset import Data
 from simulations.data.preprocessing import Preprocessing
-from simulations.data.settings import DataSettings
 
 
 def blank_data(settings: DataSettings, fitted: Preprocessing) -> Data:

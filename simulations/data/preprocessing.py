@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from torch import Tensor
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings, split_reference
 from simulations.data.dataset import Source
 from simulations.data.names import fold, label_name, natural_order, some
-from simulations.data.settings import DataSettings, split_reference
 from simulations.data.unpacking import reading
 
 MOST_GUESSED_CLASSES = 20

@@ -4,8 +4,8 @@ import numpy as np
 
 from fl_robust.errors import InputError
 from fl_robust.seeding import stream
+from simulations.config import DataSettings
 from simulations.data.dataset import Rows, Source
-from simulations.data.settings import DataSettings
 
 DEFAULT_TEST_FRACTION = 0.2
 

@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data import typedfiles
 from simulations.data.dataset import check_size
 from simulations.data.formats import PARQUET, WORKBOOKS
 from simulations.data.quotes import check_quotes
-from simulations.data.settings import DataSettings
 from simulations.data.table import (
     MEMORY_PER_BYTE,
     ROWS_SEARCHED,

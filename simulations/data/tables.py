@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.cells import EMPTY, read_numbers, read_words
 from simulations.data.columns import Kind, fitted_kinds, read_columns, stacked
 from simulations.data.dataset import Rows, Source
 from simulations.data.formats import is_text, left_out, stem
 from simulations.data.names import column_key, fold, natural_order, some
+from simulations.data.partitions import site_column
 from simulations.data.preprocessing import Preprocessing
-from simulations.data.settings import DataSettings
 from simulations.data.spellings import check_labels, held_by_site
 from simulations.data.table import Table
 from simulations.data.tablefile import read_table_files
-from simulations.partitions import site_column
 
 MOST_GUESSED_CATEGORIES = 100
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|row|rownames|unnamed(: 0| 1))|.*[a-z]I[dD]")

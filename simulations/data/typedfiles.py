@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.dataset import check_size
 from simulations.data.formats import left_out
 from simulations.data.names import column_key
-from simulations.data.settings import DataSettings
 from simulations.data.table import (
     MEMORY_PER_BYTE,
     ROWS_SEARCHED,

@@ -10,13 +10,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from fl_robust.errors import InputError
-from simulations.config import PLACEMENT_KEYS, Experiment
+from simulations.config import PLACEMENT_KEYS, Experiment, split_reference
 from simulations.data.names import some
 from simulations.data.preprocessing import Preprocessing
-from simulations.data.settings import split_reference
-from simulations.fingerprints import import_digests
-from simulations.imports import OUR_FOLDER, OURS, digest
-from simulations.roster import Roster
+from simulations.experiment.roster import Roster
+from simulations.plugins.imports import OUR_FOLDER, OURS, digest
+from simulations.storage.fingerprints import import_digests
 
 BRIEFING = "fl-robust.briefing"
 """The key of its record in a request."""

@@ -9,9 +9,7 @@ from pathlib import Path
 from fl_robust import ATTACKS, InputError, wire
 from fl_robust.errors import unknown
 from fl_robust.spec import parse_spec
-from simulations import parties, runner
-from simulations import run_folder as names
-from simulations.adversary import Adversary, Dropouts
+from simulations import runner
 from simulations.config import Experiment
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import Preprocessing, read_preprocessing
@@ -21,14 +19,17 @@ from simulations.deploy.grid import SiteGrid
 from simulations.deploy.runtime import hosted_run
 from simulations.deploy.server import Endpoint
 from simulations.deploy.sitting import Patience, Sitting
-from simulations.evaluation import Evaluate, Scores
-from simulations.files import csv_text, replacing, write_json, write_text
-from simulations.fingerprints import fingerprint
-from simulations.plan import Plan
-from simulations.roster import Roster
-from simulations.run_folder import Checkpoint, RunFolder, folder_name
+from simulations.experiment import building
+from simulations.experiment.plan import Plan
+from simulations.experiment.roster import Roster
 from simulations.runner import Summary
-from simulations.training import Loop, OnRound
+from simulations.storage import run_folder as names
+from simulations.storage.files import csv_text, replacing, write_json, write_text
+from simulations.storage.fingerprints import fingerprint
+from simulations.storage.run_folder import Checkpoint, RunFolder, folder_name
+from simulations.training.adversary import Adversary, Dropouts
+from simulations.training.evaluation import Evaluate
+from simulations.training.loop import Loop, OnRound, Progress
 from strategies.exchange import ExchangeGrid
 
 SEED = "server.seed"
@@ -111,7 +112,10 @@ class Deployment:
         experiment, saved = self.experiment, self.folder.path / names.PREPROCESSING
         given = saved if resuming else experiment.preprocessing
         fitted: Preprocessing = read_preprocessing(given) if given else sitting.survey()
-        spans, device = [slice(0, 2)] * self.roster.honest, parties.choose_device(experiment.device)
+        spans, device = (
+            [slice(0, 2)] * self.roster.honest,
+            building.choose_device(experiment.device),
+        )
         return Plan(experiment, self.roster, blank_data(experiment, fitted), spans, device)
 
     def _evaluator(self, plan: Plan, sitting: Sitting) -> Evaluate:
@@ -149,7 +153,7 @@ class Deployment:
         self, plan: Plan, sitting: Sitting, checkpoint: Checkpoint | None, on_round: OnRound | None
     ) -> Loop:
         experiment, roster, layout = self.experiment, self.roster, plan.layout
-        strategy = parties.build_strategy(experiment, roster, layout, plan.device, self._seed())
+        strategy = building.build_strategy(experiment, roster, layout, plan.device, self._seed())
         colluders = plan.attackers(aggregator=strategy.aggregator) if self.drill else None
         grid: ExchangeGrid = sitting.grid
         if experiment.drop_rate:
@@ -195,10 +199,11 @@ class _Watch:
     def __init__(self, loop: Loop, sitting: Sitting, on_round: OnRound | None) -> None:
         self._loop, self._sitting, self._on_round, self._futile = loop, sitting, on_round, 0
 
-    def __call__(self, round_: int, scores: Scores | None) -> None:
+    def __call__(self, progress: Progress) -> None:
+        round_ = progress.round
         loop, sites = self._loop, len(self._sitting.grid.names)
         if self._on_round:
-            self._on_round(round_, scores)
+            self._on_round(progress)
         last = loop.strategy.last
         futile = last is not None and last.outcome == "too few replies"
         self._futile = self._futile + 1 if futile and not loop.experiment.drop_rate else 0

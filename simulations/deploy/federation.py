@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from fl_robust.errors import InputError
 from simulations.data.names import natural_order
-from simulations.experiment_file import parse_toml
+from simulations.storage.experiment_file import parse_toml
 
 LOOPBACK = "127.0.0.1"
 SETTINGS, AUTHORITY = "federation.toml", "ca.crt"

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from fl_robust.memory import require_memory
-from simulations import resources, runner
+from simulations import runner
 from simulations.config import Experiment
 from simulations.deploy import federation, front
 from simulations.deploy.deployment import Deployment
@@ -17,11 +17,12 @@ from simulations.deploy.processes import PYTHON, Program, free_port, running
 from simulations.deploy.server import serving
 from simulations.deploy.site import SHARD, save_shard
 from simulations.deploy.sitting import Patience, Sitting
-from simulations.engines.ray_cluster import no_processes_left
-from simulations.evaluation import Evaluate, Evaluator
-from simulations.fingerprints import fingerprint
-from simulations.plan import Plan
-from simulations.run_folder import code_files
+from simulations.engines.processes import no_processes_left
+from simulations.experiment import memory
+from simulations.experiment.plan import Plan
+from simulations.storage.fingerprints import fingerprint
+from simulations.storage.run_folder import code_files
+from simulations.training.evaluation import Evaluate, Evaluator
 
 _NODE_BYTES = 400e6
 """About what a SuperNode and its worker take, before any data."""
@@ -46,7 +47,7 @@ class LocalDeployment(Deployment):
         self.plan = plan = Plan.of(experiment)
         self._settle(plan.experiment, plan.roster, out, drill, patience, say)
         self._nodes = plan.roster.honest if drill else plan.roster.clients
-        needed = self._nodes * _NODE_BYTES + resources.run_bytes(plan)
+        needed = self._nodes * _NODE_BYTES + memory.run_bytes(plan)
         require_memory(needed, f"{self._nodes:,} nodes", "Use fewer clients or a smaller model.")
         if plan.roster.attackers:
             plan.attackers()

@@ -12,7 +12,7 @@ from fl_robust.errors import InputError
 from simulations.deploy import front
 from simulations.deploy.federation import LOOPBACK, ServerFolder, write_private
 from simulations.deploy.processes import PYTHON, Program, free_port, listening, running
-from simulations.files import write_text
+from simulations.storage.files import write_text
 
 _PORT, _SECRET = ".superlink.json", ".superlink.secret"
 

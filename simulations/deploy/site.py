@@ -14,19 +14,19 @@ from torch import Tensor
 from clients import Client, HonestClient, make_client_app
 from clients.request import Request
 from fl_robust import ATTACKS, InputError, wire
-from simulations import parties, partitions
-from simulations.config import Experiment
+from simulations.config import Experiment, built_in_name, split_reference
+from simulations.data import partitions
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
 from simulations.data.prepared import data_of
-from simulations.data.settings import built_in_name, split_reference
 from simulations.data.unused import CELL_KEYS, UnusedKey
 from simulations.deploy import survey
 from simulations.deploy.briefing import BRIEFING, PREPARE, SITE_DATA, SURVEY, Briefing, Refusal
 from simulations.deploy.sealing import seal, unseal
-from simulations.evaluation import Evaluator
-from simulations.plan import Plan
-from simulations.userfiles import load_module
+from simulations.experiment import building
+from simulations.experiment.plan import Plan
+from simulations.plugins.loading import load_module
+from simulations.training.evaluation import Evaluator
 from strategies.incidents import printable
 
 SITE_KEYS = (
@@ -68,7 +68,7 @@ class Site:
         for path in (*self.code, *([] if built_in_name(data) else [Path(data)])):
             if not path.exists():
                 raise InputError(f"There is no file or folder {path}. Check the path.")
-        parties.choose_device(own.device)
+        building.choose_device(own.device)
         if "attack" in self.keys:
             for path in self.code:
                 load_module(path)
@@ -111,13 +111,13 @@ class Site:
     def _join(self, briefing: Briefing, key: tuple[int, str, str]) -> "_Seat":
         experiment, roster, place = briefing.experiment(self.code), briefing.roster, int(key[1])
         data = self._load(experiment, briefing)
-        device = parties.choose_device(self.keys.get("device", "auto"))
+        device = building.choose_device(self.keys.get("device", "auto"))
         plan = Plan(experiment, roster, data, [slice(0, len(data.x_train))], device)
-        training = parties.build_training(experiment, data)
+        training = building.build_training(experiment, data)
         own = HonestClient(plan.learner, data.x_train, data.y_train, index=place, training=training)
         client: Client = own
         if attack := self.keys.get("attack"):
-            client = parties.build_attacker(
+            client = building.build_attacker(
                 experiment.model_copy(update={"attack": attack}),
                 replace(roster, honest=max(1, min(roster.honest, roster.clients - 1))),
                 own,

@@ -15,9 +15,9 @@ from simulations.data.preprocessing import Preprocessing
 from simulations.deploy import survey
 from simulations.deploy.briefing import PREPARE, SURVEY
 from simulations.deploy.grid import SiteGrid
-from simulations.evaluation import Scores
-from simulations.plan import Plan
-from simulations.run_folder import INCIDENTS
+from simulations.experiment.plan import Plan
+from simulations.storage.run_folder import INCIDENTS
+from simulations.training.evaluation import Scores
 from strategies.incidents import Report
 from strategies.metrics import aggregate_metrics
 from strategies.screen import attribute

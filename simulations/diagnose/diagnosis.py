@@ -14,8 +14,8 @@ from simulations.config import Experiment
 from simulations.data.loading import load_data
 from simulations.diagnose.exploring import OnStep, explore
 from simulations.diagnose.landscape import least_squares
-from simulations.plan import Plan
-from simulations.roster import Roster
+from simulations.experiment.plan import Plan
+from simulations.experiment.roster import Roster
 from simulations.runner import Run
 
 Row = dict[str, Any]
@@ -137,6 +137,6 @@ def diagnose(experiment: Experiment, on_step: OnStep = lambda *_: None) -> Diagn
     alone = {"clients": roster.honest, "honest": None, "byzantine": 0, "f": 0, "attack": "none"}
     steady = {"clients_per_round": None, "drop_rate": 0.0, "engine": "local", "ray_address": None}
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run(plain.model_copy(update=alone | steady), Path(scratch))
+        run = Run.of(plain.model_copy(update=alone | steady), Path(scratch))
         exact = least_squares(run.plan)
         return Diagnosis(experiment, roster, run.plan, *explore(run, exact, on_step), exact)

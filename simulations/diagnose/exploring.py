@@ -44,8 +44,7 @@ def _sides(probes: theory.Probes) -> tuple[np.ndarray, np.ndarray]:
 def _training(run: Run, tell: OnStep) -> Iterator[Parts]:
     """Yield the model at the start, and after rounds that are evenly spaced on a log scale."""
     rounds = run.experiment.rounds
-    with run.engine() as (engine, rows):
-        loop = run.loop(engine, rows)
+    with run.started() as loop:
         first = loop.evaluate(loop.model, final=False)["train_loss"]
         for stop in sorted({0, *np.geomspace(1, rounds, _STOPS).round().astype(int).tolist()}):
             while loop.round < stop:

@@ -9,7 +9,7 @@ from fl_robust.theory import NoGuarantee
 from simulations.config import Experiment
 from simulations.diagnose.diagnosis import Diagnosis, Row
 from simulations.diagnose.figure import draw
-from simulations.files import csv_text, replacing, write_json, write_text
+from simulations.storage.files import csv_text, replacing, write_json, write_text
 
 FORMAT = 1
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from fl_robust.layout import Parts
 from fl_robust.seeding import derive_seed
 from fl_robust.theory import LeastSquares
+from simulations.experiment.plan import Plan
 from simulations.models import FlatLinear
-from simulations.plan import Plan
-from simulations.run_folder import MODEL
+from simulations.storage.run_folder import MODEL
 
 MOST_EXACT_PARAMETERS = 1000
 """The closed forms take a cubic time for each client."""

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Sequence
 
 from fl_robust.theory import NoGuarantee
+from simulations.data.partitions import describe
 from simulations.diagnose.diagnosis import Diagnosis, Row
-from simulations.partitions import describe
 
 _HEADINGS = {
     "f": "f",

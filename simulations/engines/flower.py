@@ -23,9 +23,10 @@ from flwr.serverapp import Grid, ServerApp
 from clients import make_client_app
 from simulations.config import Experiment
 from simulations.engines.local import LocalGrid
-from simulations.engines.ray_cluster import no_processes_left, ray_session
+from simulations.engines.processes import no_processes_left
+from simulations.engines.ray_cluster import ray_session
 from simulations.engines.signals import signals_held
-from simulations.plan import Plan
+from simulations.experiment.plan import Plan
 from strategies.exchange import ExchangeGrid, GuardedGrid, guard
 
 _ORDERS, _ERRORS = "orders", "errors"

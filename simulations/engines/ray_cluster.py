@@ -7,17 +7,16 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import psutil
+import torch
 
 from fl_robust.errors import InputError
 from fl_robust.memory import free_memory
+from simulations.engines.placement import Placement
 from simulations.engines.private import keep_ray_private
+from simulations.engines.processes import no_processes_left
 from simulations.engines.signals import signals_held
-
-if TYPE_CHECKING:
-    from simulations.resources import Placement
 
 _GRANT_SECONDS = 3.0
 """Ample time for Ray to grant what is free, or to learn what the last run has given back."""
@@ -77,6 +76,24 @@ def _check_listening(address: str) -> None:
         ) from None
 
 
+def place(*, jobs: int, workers: int | None, device: str, actor_bytes: float) -> Placement:
+    """Share what is free of the running Ray. Its GPUs are taken to be like this machine's."""
+    gpu_bytes = (
+        torch.cuda.mem_get_info()[0] if device != "cpu" and torch.cuda.is_available() else 16e9
+    )
+    free, machines = free_resources(gpus=device != "cpu")
+    return Placement.of(
+        free,
+        jobs=jobs,
+        workers=workers,
+        device=device,
+        actor_bytes=actor_bytes,
+        gpu_bytes=gpu_bytes,
+        # Only on one machine is it certain that actors of several cores all find a place.
+        cores_a_machine=free["CPU"] if machines == 1 else 1,
+    )
+
+
 def free_resources(*, gpus: bool) -> tuple[dict[str, float], int]:
     """Return what is free for actors, and on how many machines. Raise if that is nothing.
 
@@ -115,7 +132,7 @@ class Slot:
     """One actor's share of one machine. It stays reserved for the actor's replacement."""
 
     group: Any
-    placement: "Placement"
+    placement: Placement
 
     def options(self) -> dict[str, Any]:
         """Return the options that start an actor here."""
@@ -133,7 +150,7 @@ class Slot:
 
 
 @contextlib.contextmanager
-def reserved(placement: "Placement") -> Iterator[list[Slot]]:
+def reserved(placement: Placement) -> Iterator[list[Slot]]:
     """Reserve a slot for as many of the actors as find one. Ray would let the rest wait for ever.
 
     What is free may be scattered over the machines, so if no slot is found, smaller ones are tried.
@@ -172,35 +189,6 @@ def require_any(slots: Sequence[Slot]) -> None:
         )
 
 
-def _size(share: "Placement") -> str:
+def _size(share: Placement) -> str:
     gpus = f", {share.gpus:g} GPU" if share.gpus else ""
     return f"{share.cpus:g} CPU{gpus} and {share.memory / 1e9:.1f} GB"
-
-
-@contextlib.contextmanager
-def no_processes_left(titled: str = "") -> Iterator[None]:
-    """End the processes that the block started, and those that they started in turn.
-
-    With `titled`, end only those whose command line begins so.
-    """
-    before = _descendants(titled)
-    try:
-        yield
-    finally:
-        end_processes(_descendants(titled) - before)
-
-
-def _descendants(titled: str) -> set[psutil.Process]:
-    found = set()
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if not titled or " ".join(process.cmdline()).startswith(titled):
-                found.add(process)
-    return found
-
-
-def end_processes(processes: set[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=2)

@@ -20,12 +20,12 @@ from torch import Tensor
 
 from clients import make_client_app
 from fl_robust import InputError, wire
-from simulations import parties
 from simulations.engines.local import LocalGrid
+from simulations.engines.placement import Placement
 from simulations.engines.ray_cluster import require_any, reserved
-from simulations.fingerprints import check_copies, file_digests
-from simulations.plan import Plan
-from simulations.resources import Placement
+from simulations.experiment import building
+from simulations.experiment.plan import Plan
+from simulations.storage.fingerprints import check_copies, file_digests
 from strategies.exchange import ExchangeGrid
 
 _ATTEMPTS = 4
@@ -141,7 +141,7 @@ class ClientGroup:
         plan, code, x_train, x_dtype = shipped
         check_copies(plan.experiment, code)  # this loads the plug-ins too
         plan.data = replace(plan.data, x_train=wire.shared_tensor(x_train).view(x_dtype))
-        plan.device = parties.choose_device(placement.device)
+        plan.device = building.choose_device(placement.device)
         size, dtype = plan.layout.sizes[0], plan.layout.dtypes[0]
         self._device, self._has_momentum = plan.device, plan.experiment.momentum > 0
         self._memory = {

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from fl_robust.errors import InputError, unknown
 from fl_robust.memory import free_memory
 from fl_robust.spec import parse_spec
+from simulations.config import DataSettings, split_reference
 from simulations.data.dataset import Data
-from simulations.data.settings import DataSettings, split_reference
 from simulations.models.zoo import MODELS
-from simulations.userfiles import call_with, load_object, seeded, user_code
+from simulations.plugins.loading import call_with, load_object, seeded, user_code
 
 _LEAST_COPIES = 3  # The weights, their gradient and the server's model.
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from clients.learner import predicted_classes
 from clients.replica import Loss
+from simulations.config import DataSettings
 from simulations.data.dataset import Data
-from simulations.data.settings import DataSettings
-from simulations.userfiles import load_object, user_code
+from simulations.plugins.loading import load_object, user_code
 
 Metric = Callable[[Tensor, Tensor], float]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fl_robust.errors import InputError
 from simulations.data.builtin import cache_folder
-from simulations.files import replacing
+from simulations.storage.files import replacing
 
 URL = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/regression/mg_scale"
 SHAPE = (1385, 6)

@@ -17,7 +17,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from simulations.files import replacing
+from simulations.storage.files import replacing
 
 INK, GREY, BLUE, RED, AMBER = "#1c2430", "#667085", "#1f6fb2", "#c8372d", "#b7791f"
 COLOURS = (BLUE, "#e07b20", "#2e9467", RED, "#8460b5", "#8c5a4a", "#d667b0", "#19a5b8", "#a3a322")

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from simulations.config import PLACEMENT_KEYS, Experiment
 from simulations.report.measures import Measure, mean, spread
-from simulations.sweep.folder import Outcome
-from simulations.sweep.grid import Sweep
+from simulations.storage.sweep_file import Sweep
+from simulations.storage.sweep_folder import Outcome
 
 T = TypeVar("T")
 

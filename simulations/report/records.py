@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fl_robust.errors import InputError
-from simulations.run_folder import CLIENTS, INCIDENTS, METRICS, WEIGHTS
+from simulations.storage.run_folder import CLIENTS, INCIDENTS, METRICS, WEIGHTS
 
 _LABEL = "label "
 

@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from fl_robust.errors import InputError
-from simulations.files import write_text
 from simulations.report import drawing, run_figures
 from simulations.report.measures import MEASURES
 from simulations.report.page import percent, render
 from simulations.report.ranking import NO_ATTACK, brief, grouped
 from simulations.report.records import Record
 from simulations.report.verdict import count
-from simulations.run_folder import RunFolder
-from simulations.sweep.folder import FIGURES, REPORT
+from simulations.storage.files import write_text
+from simulations.storage.run_folder import RunFolder
+from simulations.storage.sweep_folder import FIGURES, REPORT
 
 _MOST_INCIDENTS = 50
 

@@ -10,15 +10,15 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from simulations.config import PLACEMENT_KEYS
-from simulations.files import locked, write_text
 from simulations.report import drawing, sweep_figures, tables
 from simulations.report.measures import choose_measure
 from simulations.report.page import percent, render
 from simulations.report.ranking import Result, Setting, Study, brief, grouped
 from simulations.report.records import Record
 from simulations.report.verdict import count, verdict
-from simulations.sweep.folder import FIGURES, REPORT, SweepFolder
-from simulations.sweep.grid import Sweep
+from simulations.storage.files import locked, write_text
+from simulations.storage.sweep_file import Sweep
+from simulations.storage.sweep_folder import FIGURES, REPORT, SweepFolder
 
 MOST_DRAWN = 24
 """Settings past this many get their tables, but no figures."""

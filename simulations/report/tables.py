@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from simulations.files import csv_text
 from simulations.report.measures import MEASURES, Measure, mean
 from simulations.report.ranking import NO_ATTACK, Entry, Result, Setting, Study, Trial
 from simulations.report.records import Record
+from simulations.storage.files import csv_text
 
 Records = Callable[[Result], Record]
 

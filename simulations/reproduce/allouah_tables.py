@@ -10,10 +10,9 @@ import torch
 
 from fl_robust import InputError, theory
 from fl_robust.spec import parse_spec
-from simulations.config import Experiment
-from simulations.data.settings import split_reference
+from simulations.config import Experiment, split_reference
 from simulations.diagnose.landscape import first_model, gradients, least_squares, saved_model
-from simulations.plan import Plan
+from simulations.experiment.plan import Plan
 from simulations.presets.hard_instance import load
 from simulations.reproduce.results import Result
 

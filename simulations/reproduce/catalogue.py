@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fl_robust.errors import InputError, unknown
 from simulations import presets
-from simulations.experiment_file import read_values
+from simulations.storage.experiment_file import read_values
 from simulations.sweep import Sweep, load_sweep
 
 

@@ -18,9 +18,8 @@ def forecast(cells: Sequence[Cell]) -> tuple[float, float]:
     """Return the seconds of a round, and of all these runs one after another."""
     typical = cells[len(cells) // 2].experiment
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run(alone(typical), Path(scratch), data=Loader()(typical))
-        with run.engine() as (engine, rows):
-            loop = run.loop(engine, rows)
+        run = Run.of(alone(typical), Path(scratch), data=Loader()(typical))
+        with run.started() as loop:
             a_round = _seconds(loop.train_round)
             a_score = _seconds(partial(loop.evaluate, loop.model, final=False))
     scored, whole = typical.eval_samples, len(run.plan.data.x_train) + len(run.plan.data.x_test)

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 from fl_robust.errors import InputError
 from simulations.config import Experiment
-from simulations.files import csv_text, replacing, write_text
-from simulations.run_folder import METRICS
+from simulations.storage.files import csv_text, replacing, write_text
+from simulations.storage.run_folder import METRICS
+from simulations.storage.sweep_folder import ENDED
 from simulations.sweep import SweepFolder
-from simulations.sweep.folder import ENDED
 
 
 @dataclass(frozen=True)

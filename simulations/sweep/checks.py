@@ -9,22 +9,22 @@ from pathlib import Path
 
 from fl_robust import ATTACKS, InputError, make_aggregator
 from fl_robust.spec import parse_spec
-from simulations import partitions, resources
-from simulations.config import Experiment
+from simulations.config import DataSettings, Experiment
+from simulations.data import partitions
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
-from simulations.data.settings import DataSettings
 from simulations.data.unused import check_shared
-from simulations.fingerprints import code_digests, file_digests, fingerprint
-from simulations.plan import Plan
-from simulations.roster import Roster
-from simulations.run_folder import changed_code, changed_files, code_files
+from simulations.experiment import memory
+from simulations.experiment.plan import Plan
+from simulations.experiment.roster import Roster
+from simulations.plugins.loading import load_module
 from simulations.runner import Run
-from simulations.sweep.folder import Outcome, SweepFolder
-from simulations.sweep.grid import Cell
+from simulations.storage.fingerprints import code_digests, file_digests, fingerprint
+from simulations.storage.run_folder import changed_code, changed_files, code_files
+from simulations.storage.sweep_file import Cell
+from simulations.storage.sweep_folder import Outcome, SweepFolder
 from simulations.sweep.sources import files_of
 from simulations.sweep.worker import alone, failure, prepare
-from simulations.userfiles import load_module
 
 _AFTER_LOADING = {"partition", "model", "loss", "metric", "augment"}
 _ROSTER = (
@@ -181,7 +181,7 @@ def _most_bytes(built: Plan, cells: list[Cell], problems: Mapping[str, Outcome])
     }
     for experiment in kinds.values():
         plan.experiment, plan.roster = alone(experiment), Roster.of(experiment, sites)
-        most = max(most, resources.run_bytes(plan))
+        most = max(most, memory.run_bytes(plan))
     return most
 
 

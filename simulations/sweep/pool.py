@@ -10,13 +10,12 @@ import ray
 from ray.exceptions import RayError
 
 from fl_robust.errors import InputError
-from simulations import resources
 from simulations.config import Experiment
-from simulations.engines.ray_cluster import Slot, ray_session, require_any, reserved
-from simulations.files import locked
+from simulations.engines.ray_cluster import Slot, place, ray_session, require_any, reserved
+from simulations.storage.files import locked
+from simulations.storage.sweep_file import Cell
+from simulations.storage.sweep_folder import Outcome, SweepFolder
 from simulations.sweep.checks import Loader, data_key
-from simulations.sweep.folder import Outcome, SweepFolder
-from simulations.sweep.grid import Cell
 from simulations.sweep.worker import Files, Worker, failure, read_files, write_files
 
 _ATTEMPTS = 2
@@ -51,7 +50,7 @@ class Pool:
         self._deaths: Counter[str | None] = Counter()
         self._shipped: tuple[tuple, Any] | None = None
         with ray_session(self.settings.ray_address):
-            placement = resources.place(
+            placement = place(
                 jobs=len(cells),
                 workers=self.settings.workers,
                 device=self.settings.device,

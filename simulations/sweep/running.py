@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from fl_robust.errors import InputError
-from simulations.data.settings import split_reference
-from simulations.files import locked
-from simulations.run_folder import CODE
-from simulations.sweep.folder import (
+from simulations.config import split_reference
+from simulations.storage.files import locked
+from simulations.storage.run_folder import CODE
+from simulations.storage.sweep_file import Cell, Sweep
+from simulations.storage.sweep_folder import (
     ENDED,
     REPORT,
     Outcome,
@@ -19,7 +20,6 @@ from simulations.sweep.folder import (
     default_folder,
     rows_of,
 )
-from simulations.sweep.grid import Cell, Sweep
 from simulations.sweep.sources import stamps
 
 _SAVE_SECONDS = 5.0
@@ -102,8 +102,8 @@ class _Sitting:
             return
         self._check_rounds(left)
 
-        from simulations.fingerprints import file_digests
-        from simulations.parties import choose_device
+        from simulations.experiment.building import choose_device
+        from simulations.storage.fingerprints import file_digests
         from simulations.sweep import checks
 
         if left and not sweep.base.ray_address:
@@ -157,7 +157,7 @@ class _Sitting:
             pool = Pool(self.folder, settings, self.load, self.code, self._on_round, self._on_end)
             pool.run(self.todo, self.run_bytes)
             return
-        from simulations.splitter import Splitter
+        from simulations.data.splitter import Splitter
         from simulations.sweep.checks import data_key
         from simulations.sweep.worker import failure, run_cell
 

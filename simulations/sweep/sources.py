@@ -4,10 +4,9 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from simulations.config import Experiment
-from simulations.data.settings import built_in_name, split_reference
-from simulations.run_folder import code_files
-from simulations.sweep.grid import Cell
+from simulations.config import Experiment, built_in_name, split_reference
+from simulations.storage.run_folder import code_files
+from simulations.storage.sweep_file import Cell
 
 
 def files_of(experiment: Experiment) -> list[str]:

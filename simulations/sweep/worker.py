@@ -12,14 +12,14 @@ import torch
 from fl_robust.errors import InputError
 from simulations.config import Experiment
 from simulations.data.dataset import Data
-from simulations.files import replacing, write_json
-from simulations.fingerprints import check_copies
-from simulations.parties import choose_device
-from simulations.resources import TooLarge
-from simulations.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY, code_files
+from simulations.data.splitter import Splitter
+from simulations.experiment.building import choose_device
+from simulations.experiment.memory import TooLarge
 from simulations.runner import Run
-from simulations.splitter import Splitter
-from simulations.sweep.folder import Outcome
+from simulations.storage.files import replacing, write_json
+from simulations.storage.fingerprints import check_copies
+from simulations.storage.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY, code_files
+from simulations.storage.sweep_folder import Outcome
 
 Files = dict[str, bytes]
 
@@ -41,7 +41,7 @@ def prepare(
     except InputError as error:
         return failure(error)
     try:
-        return Run(alone(experiment), path, data=data, splitter=splitter)
+        return Run.of(alone(experiment), path, data=data, splitter=splitter)
     except TooLarge as error:
         return failure(error)
     except InputError as error:
@@ -67,7 +67,7 @@ def run_cell(
         return job
     try:
         check_copies(experiment, code)
-        return job.execute(on_round=lambda round_, _: on_round(round_), report=False)
+        return job.execute(on_round=lambda progress: on_round(progress.round), report=False)
     except (Exception, SystemExit) as error:
         return failure(error)
 

@@ -12,9 +12,9 @@ from simulations.config import Experiment
 from simulations.data.loading import load_data
 from simulations.data.newrows import load_model, predictions
 from simulations.engines.local import LocalGrid
-from simulations.experiment_file import load_experiment
 from simulations.models import build_model
 from simulations.runner import Run, run_experiment
+from simulations.storage.experiment_file import load_experiment
 from tests.simulations.runs import results, run, small, table, use_messages
 
 
@@ -40,7 +40,7 @@ def test_the_folder_holds_the_model_that_was_scored_and_repeats_the_run(tmp_path
         == summary["model_sha256"]
     )
 
-    plan = Run(experiment).plan
+    plan = Run.of(experiment).plan
     model = build_model(experiment, load_data(experiment))
     model.load_state_dict(load_file(tmp_path / "a/model.safetensors"), strict=True)
     data = plan.data
@@ -116,7 +116,7 @@ def test_a_run_in_which_no_round_stepped_does_not_complete(tmp_path):
 
 
 def test_with_no_attack_all_clients_are_honest_and_the_defence_keeps_its_f():
-    roster = Run(small(attack="none")).plan.roster
+    roster = Run.of(small(attack="none")).plan.roster
     assert (roster.clients, roster.honest, roster.f) == (7, 7, 2)
 
 
@@ -212,7 +212,7 @@ def test_the_order_of_replies_does_not_matter(tmp_path, monkeypatch):
 
 
 def test_an_attack_that_is_named_has_an_attacker():
-    assert Run(Experiment.of({"clients": 4, "attack": "sf"})).plan.roster.attackers == 1
+    assert Run.of(Experiment.of({"clients": 4, "attack": "sf"})).plan.roster.attackers == 1
 
 
 def test_a_runs_model_is_rebuilt_from_its_folder(tmp_path):

@@ -16,7 +16,7 @@ PACKAGES = ("fl_robust", "strategies", "clients", "simulations")
 SUMS = """
 import numpy as np
 from fl_robust.primitives import linear_kernels as rules
-from simulations import linear_kernels as models
+from simulations.models import linear_kernels as models
 
 x, out = np.ones((1, 8)), np.zeros((2, 1, 1))
 rules.distances(x, np.zeros(8), out[0], np.empty(0), 64, 0, 1)

@@ -10,7 +10,7 @@ import torch
 
 from fl_robust import make_aggregator, make_attack
 from simulations.models.convpool import ConvPool
-from simulations.userfiles import seeded
+from simulations.plugins.loading import seeded
 from tests.fl_robust.cases import uneven
 
 pytestmark = [

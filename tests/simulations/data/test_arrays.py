@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.loading import load_data
 from simulations.data.newrows import predictions, prepare
-from simulations.data.settings import DataSettings
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(5, 3, size=(50, 4)), np.arange(50) % 3

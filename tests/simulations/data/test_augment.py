@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.augment import build_augment, shift_and_mirror
 from simulations.data.dataset import Data
-from simulations.data.settings import DataSettings
 
 
 def test_each_image_is_one_of_its_crops_and_every_crop_occurs():

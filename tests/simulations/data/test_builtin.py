@@ -13,9 +13,9 @@ import torch
 from torchvision import datasets
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data import builtin
 from simulations.data.loading import load_data
-from simulations.data.settings import DataSettings
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 10

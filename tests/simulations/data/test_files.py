@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.loading import load_data
 from simulations.data.newrows import prepare
 from simulations.data.preprocessing import read_preprocessing
-from simulations.data.settings import DataSettings
 from simulations.deploy.survey import describe
 
 FORMATS = [".csv.gz", ".tsv.bz2", ".xlsx", ".parquet"]

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.loading import load_data
-from simulations.data.settings import DataSettings
 
 SOURCE = """
 import torch

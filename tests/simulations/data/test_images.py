@@ -4,9 +4,9 @@ import torch
 from PIL import Image
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.loading import load_data
 from simulations.data.newrows import prepare
-from simulations.data.settings import DataSettings
 
 
 def save(path, pixels, **more):

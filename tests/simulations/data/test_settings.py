@@ -1,11 +1,11 @@
 import subprocess
 import sys
 
-from simulations.data.settings import DataSettings, absolute_paths
+from simulations.config import DataSettings, absolute_paths
 
 
 def test_importing_the_settings_loads_nothing_heavy():
-    code = "import sys, simulations.data.settings; print({'torch', 'pandas'} & set(sys.modules))"
+    code = "import sys, simulations.config; print({'torch', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

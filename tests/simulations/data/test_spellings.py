@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.loading import load_data
 from simulations.data.newrows import prepare
-from simulations.data.settings import DataSettings
 from simulations.data.spellings import check_labels
 from simulations.deploy.survey import describe, merge
 

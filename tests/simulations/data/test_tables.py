@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data import tablefile
 from simulations.data.loading import load_data
 from simulations.data.newrows import predictions, prepare
-from simulations.data.settings import DataSettings
 
 CLEAN = """\
 site,weight,colour,income,is sick

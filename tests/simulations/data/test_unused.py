@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.loading import load_data
-from simulations.data.settings import DataSettings
 from simulations.data.unused import UnusedKey, check_shared, unused_keys
 from simulations.reproduce import find
 
@@ -87,7 +87,7 @@ def result(data):
 
 
 def test_every_key_is_tried_here_or_belongs_to_a_later_step():
-    later = {"data", "augment", "model", "loss", "metric"}
+    later = {"data", "augment", "model", "loss", "metric", "metrics"}
     tried = {*CHANGES, "standardize", "decimal", "distinct"}
     assert DataSettings.model_fields.keys() == later | tried
 

@@ -24,9 +24,9 @@ from simulations.deploy.sealing import seal, unseal
 from simulations.deploy.site import Site
 from simulations.deploy.sitting import Patience
 from simulations.engines.private import allow_messages
-from simulations.experiment_file import load_experiment
-from simulations.roster import Roster
+from simulations.experiment.roster import Roster
 from simulations.runner import run_experiment
+from simulations.storage.experiment_file import load_experiment
 from strategies.exchange import ExchangeGrid
 from tests.simulations.deploy.hospitals import KEYS, NAMES, model_in, write_tables
 from tests.simulations.runs import table
@@ -343,7 +343,8 @@ def test_a_run_begins_with_all_sites_and_resumes_without_f(federation, tmp_path)
 
 
 def test_rounds_are_not_used_up_while_too_few_sites_are_there(federation):
-    def leave(round_, scores):
+    def leave(progress):
+        round_ = progress.round
         federation.away = set(NAMES[1:]) if round_ == 2 else set()
 
     with pytest.raises(TimeoutError):
@@ -353,7 +354,8 @@ def test_rounds_are_not_used_up_while_too_few_sites_are_there(federation):
 
 
 def test_a_run_in_which_every_site_fails_does_not_complete(federation):
-    def break_all(round_, scores):
+    def break_all(progress):
+        round_ = progress.round
         garbage = RecordDict({"0": ConfigRecord({"piece": b"?"})})
         federation.sites = dict.fromkeys(NAMES, lambda m: Message(garbage, reply_to=m))
 

@@ -4,8 +4,8 @@ import signal
 import pytest
 import torch
 
-from simulations.experiment_file import load_experiment
 from simulations.runner import run_experiment
+from simulations.storage.experiment_file import load_experiment
 from tests.simulations.deploy.hospitals import model_in
 from tests.simulations.deploy.programs import commands, needs_haproxy, until
 from tests.simulations.runs import alive, table

@@ -9,8 +9,8 @@ from ray.cluster_utils import Cluster
 from fl_robust import InputError
 from simulations.engines import ray_cluster
 from simulations.engines.private import keep_ray_private
-from simulations.engines.ray_cluster import no_processes_left, ray_session, reserved
-from simulations.resources import place
+from simulations.engines.processes import no_processes_left
+from simulations.engines.ray_cluster import place, ray_session, reserved
 from simulations.runner import Run
 from tests.simulations.deploy.programs import until
 from tests.simulations.runs import results, run, small
@@ -103,7 +103,7 @@ def test_any_number_of_workers_gives_one_model(address, tmp_path):
 def test_a_dead_actor_is_replaced_to_the_same_result(address, tmp_path, keys, plugin):
     keys = keys | {"plugins": [str(plugin)]}
     run(tmp_path / "expected", **keys)
-    job = Run(small(engine="ray", ray_address=address, **keys), tmp_path / "ray")
+    job = Run.of(small(engine="ray", ray_address=address, **keys), tmp_path / "ray")
     engine, grids = job.engine, []
 
     @contextlib.contextmanager
@@ -112,7 +112,8 @@ def test_a_dead_actor_is_replaced_to_the_same_result(address, tmp_path, keys, pl
             grids.append(grid)
             yield grid, rows
 
-    def kill(round_, scores):
+    def kill(progress):
+        round_ = progress.round
         if round_ == 6:
             places = ray.get([actor.describe.remote() for actor in grids[0].actors])
             assert len({place["node"] for place in places}) == 2
@@ -124,7 +125,7 @@ def test_a_dead_actor_is_replaced_to_the_same_result(address, tmp_path, keys, pl
 
 
 def test_actors_share_the_gpus(address):
-    with Run(small(engine="ray", ray_address=address, device="auto", workers=4)).engine() as (
+    with Run.of(small(engine="ray", ray_address=address, device="auto", workers=4)).engine() as (
         grid,
         _,
     ):
@@ -181,9 +182,9 @@ def test_an_actor_that_fits_on_no_one_machine_is_refused(take):
 def test_a_replacement_that_finds_no_machine_stops_the_run(
     address, lose_the_only_free_machine, tmp_path
 ):
-    job = Run(small(engine="ray", ray_address=address, checkpoint_seconds=0), tmp_path / "ray")
+    job = Run.of(small(engine="ray", ray_address=address, checkpoint_seconds=0), tmp_path / "ray")
     with pytest.raises(InputError, match="A machine has left Ray"):
-        job.execute(on_round=lambda round_, _: round_ == 6 and lose_the_only_free_machine())
+        job.execute(on_round=lambda at: at.round == 6 and lose_the_only_free_machine())
     run(tmp_path / "ray")
     run(tmp_path / "expected")
     assert results(tmp_path / "ray") == results(tmp_path / "expected")

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from fl_robust.errors import InputError
+from simulations.config import DataSettings
 from simulations.data.dataset import Data
-from simulations.data.settings import DataSettings
 from simulations.models import MODELS, build_loss, build_metric, build_model, predicted_classes
 
 

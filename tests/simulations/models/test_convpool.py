@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from simulations.models.convpool import ConvPool
-from simulations.userfiles import seeded
+from simulations.plugins.loading import seeded
 
 
 def plain(block, images):

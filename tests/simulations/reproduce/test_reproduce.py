@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 
 from fl_robust import InputError
 from simulations.cli import app
+from simulations.experiment.roster import Roster
 from simulations.presets import mg
 from simulations.reproduce import PRESETS, find
-from simulations.roster import Roster
 
 
 @pytest.fixture(scope="module")

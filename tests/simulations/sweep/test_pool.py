@@ -9,7 +9,7 @@ import pytest
 import ray
 
 from fl_robust import InputError
-from simulations.engines.ray_cluster import end_processes
+from simulations.engines.processes import end_processes
 from simulations.sweep import run_sweep
 from tests.simulations.engines.test_ray import (  # noqa: F401
     NOISY,

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from fl_robust.errors import InputError
 from simulations.cli import app
-from simulations.files import locked
 from simulations.report import write_run_report
+from simulations.storage.files import locked
 from simulations.sweep import SweepFolder, checks, default_folder, preview_sweep, run_sweep
 from tests.simulations.runs import results, run, table, words
 from tests.simulations.sweep.sweeps import grid, snapshot, statuses, sweep
@@ -30,7 +30,7 @@ def test_a_cell_is_the_run_that_it_would_be_alone(tmp_path):
 def test_data_is_loaded_once_a_seed_and_whole_seeds_come_first(tmp_path, monkeypatch):
     loads, load = [], checks.load_data
     monkeypatch.setattr(checks, "load_data", lambda e, **k: loads.append(e.seed) or load(e, **k))
-    monkeypatch.setattr("simulations.plan.load_data", None)
+    monkeypatch.setattr("simulations.experiment.plan.load_data", None)
     _, done = sweep(tmp_path, partition=["iid", "sorted"], seed=[0, 1])
     assert loads == [0, 1]
     assert done == [("iid", 0), ("sorted", 0), ("iid", 1), ("sorted", 1)]

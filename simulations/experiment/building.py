@@ -1,0 +1,115 @@
+"""From an experiment's keys to its strategy and the parts of its clients."""
+
+import os
+from typing import Any
+
+import torch
+
+from clients import ByzantineClient, HonestClient, Learner, Training
+from fl_robust import InputError, make_aggregator
+from fl_robust.layout import Layout
+from fl_robust.seeding import derive_seed
+from fl_robust.spec import parse_spec
+from simulations.config import Experiment
+from simulations.data.augment import build_augment
+from simulations.data.dataset import Data
+from simulations.experiment.roster import Roster
+from simulations.models import MODELS, FlatLinear, build_loss, build_model
+from strategies import RobustFedAvg, RobustSGD, RobustStrategy
+from strategies.base import Options
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the device that `name` asks for, set up to give the same result each time."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f'device = "{name}", but torch finds {torch.cuda.device_count()} CUDA GPUs here. '
+            'Set device = "cpu" or "auto".'
+        )
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.allow_tf32 = False
+    return torch.device("cuda", index)
+
+
+def build_learner(experiment: Experiment, data: Data, device: torch.device) -> Learner:
+    model, loss = build_model(experiment, data).to(device), build_loss(experiment, data)
+    built_in = (
+        experiment.loss is None and experiment.model.partition("(")[0].strip().lower() in MODELS
+    )
+    if (
+        built_in
+        and type(model) is FlatLinear
+        and device.type == "cpu"
+        and model.weight.itemsize >= 4
+    ):
+        from simulations.models.linear_learner import LinearLearner
+
+        return LinearLearner(model, loss)
+    if device.type == "cuda" and not built_in:  # some of its layers may otherwise sum in any order
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    return Learner(model, loss, static=built_in)
+
+
+def build_training(experiment: Experiment, data: Data) -> Training:
+    return Training(
+        batch_size=experiment.batch_size,
+        momentum=experiment.momentum,
+        dampen=experiment.dampen,
+        weight_decay=experiment.weight_decay,
+        local_steps=experiment.local_steps,
+        seed=experiment.seed,
+        augment=build_augment(experiment, data),
+    )
+
+
+def build_attacker(
+    experiment: Experiment, roster: Roster, own: HonestClient | None, **options: Any
+) -> ByzantineClient:
+    """Build the experiment's Byzantine client. Unless given the real defence, it probes a copy."""
+    if "aggregator" not in options:
+        options["aggregator"] = make_aggregator(experiment.aggregator, f=roster.f)
+    return ByzantineClient.class_for(parse_spec(experiment.attack)[0].name)(
+        own,
+        experiment.attack,
+        f=roster.attackers,
+        draws=roster.honest,
+        seed=derive_seed(experiment.seed, "attack", own.index if own else "colluders"),
+        **options,
+    )
+
+
+def build_strategy(
+    experiment: Experiment,
+    roster: Roster,
+    layout: Layout,
+    device: torch.device,
+    seed: int | None = None,
+) -> RobustStrategy:
+    """Build the server's strategy. In a simulation its seed follows from the experiment's."""
+    options = Options(
+        aggregator=experiment.aggregator,
+        seed=derive_seed(experiment.seed, "server") if seed is None else seed,
+        buffers=layout.buffers,
+        device=device,
+        # With so small a fraction, the least number of nodes is the sample's size.
+        fraction_train=1.0 if roster.per_round == roster.clients else 1e-9,
+        min_train_nodes=roster.per_round,
+        min_available_nodes=roster.per_round,
+    )
+    strategy: RobustStrategy
+    if experiment.algorithm == "sgd":
+        strategy = RobustSGD(f=roster.f, lr=experiment.lr_at, **options)
+    else:
+        strategy = RobustFedAvg(
+            f=roster.f,
+            server_lr=experiment.server_lr,
+            server_momentum=experiment.server_momentum,
+            **options,
+        )
+    strategy.quiet = True
+    return strategy

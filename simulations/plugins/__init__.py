@@ -1,0 +1,1 @@
+"""Loading users' Python files, and finding what code they depend on."""

@@ -1,0 +1,1 @@
+"""The round loop, the adversary, evaluation, and the statistics of each round."""
