@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import fl_robust.forking  # noqa: F401  (acts before each fork)
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from fl_robust.public import *  # noqa: F403
 else:

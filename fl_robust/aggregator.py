@@ -7,14 +7,24 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fl_robust.arrays import as_tensor, like_input
+from fl_robust.arrays import as_tensor, copy_like, like_input
 from fl_robust.errors import InputError, unknown
+from fl_robust.layout import Layout
 from fl_robust.memory import require_memory, square_bytes
 from fl_robust.primitives import matrix_for
 from fl_robust.rows import Aggregate, Rows
 from fl_robust.rules.thin import ThinRound  # its package registers the built-in stages
 from fl_robust.spec import parse_spec
-from fl_robust.stages import PRE_AGGREGATORS, RULES, Context, PreAggregator, Rule, Stage, Stateful
+from fl_robust.stages import (
+    NEEDS,
+    PRE_AGGREGATORS,
+    RULES,
+    Context,
+    PreAggregator,
+    Rule,
+    Stage,
+    Stateful,
+)
 
 
 def make_aggregator(spec: str, f: int, seed: int | None = None) -> "Aggregator":
@@ -66,6 +76,12 @@ class Aggregator(Stateful):
         self.stages = stages
         self.f = checked_f(f)
         self.seed = seed
+        self.needs = frozenset[str]().union(*(stage.needs for stage in stages))
+        if not self.needs <= NEEDS.keys():
+            raise InputError(
+                f"{self.spec} needs {sorted(self.needs)}. A stage's `needs` must be a set "
+                f"of any of {', '.join(map(repr, NEEDS))}."
+            )
         self._before, self._rule = before, stages[-1]
         self._uses_geometry = any(stage.uses_geometry for stage in stages)
         self._plans: dict[int, list[tuple[int, int]]] = {}
@@ -75,10 +91,18 @@ class Aggregator(Stateful):
     def __repr__(self) -> str:
         return f"make_aggregator({self.spec!r}, f={self.f})"
 
-    def __call__(self, updates: Any) -> Any:
+    def __call__(
+        self,
+        updates: Any,
+        *,
+        layout: Layout | None = None,
+        model: Any = None,
+        reference: Any = None,
+    ) -> Any:
         """Aggregate an (n, d) array or tensor, or n vectors, into a (d,) one of the same kind."""
         x, restore = as_tensor(updates)
-        return restore(self.aggregate(x, weights=False).value)
+        result = self.aggregate(x, weights=False, layout=layout, model=model, reference=reference)
+        return restore(result.value)
 
     def aggregate(
         self,
@@ -87,16 +111,20 @@ class Aggregator(Stateful):
         round: int | None = None,
         ids: Sequence[int] | None = None,
         weights: bool = True,
+        layout: Layout | None = None,
+        model: Tensor | None = None,
+        reference: Tensor | None = None,
     ) -> Aggregate:
         """Aggregate one round's rows, and advance the state.
 
         `round` keys the randomness (default: the one after the last), and `ids` name the rows'
         clients (default: their positions). Without `weights`, the result's may be None.
+        `layout`, `model` (the global model's flat trained parameters) and `reference` (a trusted
+        update) are required if they are in `needs`, and ignored otherwise.
         """
-        round = self._round if round is None else round
-        result, self._state = self._run(Rows(matrix_for(x)), round, ids, weights)
-        self._round = round + 1
-        return Aggregate(like_input(result.value, x), result.weights)
+        result, context = self._run(x, round, ids, weights, layout, model, reference)
+        self._state, self._round = context.state, context.round + 1
+        return result
 
     def probe(
         self,
@@ -105,13 +133,12 @@ class Aggregator(Stateful):
         round: int | None = None,
         ids: Sequence[int] | None = None,
         weights: bool = True,
+        layout: Layout | None = None,
+        model: Tensor | None = None,
+        reference: Tensor | None = None,
     ) -> Aggregate:
         """Return what `aggregate` would, and change nothing."""
-        round = self._round if round is None else round
-        if isinstance(x, Rows):
-            return self._run(x, round, ids, weights)[0]
-        result = self._run(Rows(matrix_for(x)), round, ids, weights)[0]
-        return Aggregate(like_input(result.value, x), result.weights)
+        return self._run(x, round, ids, weights, layout, model, reference)[0]
 
     def for_replies(self, n: int) -> "Aggregator | None":
         """Return what a server runs on `n` replies: this pipeline, its stand-in, or nothing."""
@@ -130,8 +157,15 @@ class Aggregator(Stateful):
 
     @np.errstate(all="ignore")  # infinite distances are expected
     def _run(
-        self, rows: Rows, round: int, ids: Sequence[int] | None, weights: bool
-    ) -> tuple[Aggregate, dict[str, Tensor]]:
+        self,
+        x: Tensor | Rows,
+        round: int | None,
+        ids: Sequence[int] | None,
+        weights: bool,
+        *inputs: Any,
+    ) -> tuple[Aggregate, Context]:
+        rows = x if isinstance(x, Rows) else Rows(matrix_for(x))
+        round = self._round if round is None else round
         plan = self._plan(rows.n)
         check_ids(ids, rows.n)
         if rows.n > 2000:  # fewer need so little that asking would cost more
@@ -139,11 +173,37 @@ class Aggregator(Stateful):
             require_memory(square_bytes(self.stages, rows.n), f"{rows.n:,} rows", advice)
         rows.expect_geometry = self._uses_geometry
         context = Context(self.f, self.seed or 0, round, dict(self._state), weights, ids)
+        if self.needs:
+            for name, value in zip(NEEDS, inputs, strict=True):
+                if name in self.needs:
+                    setattr(context, name, self._checked_input(name, value, rows._matrix.x))
         for stage in self._before:
             rows = stage.apply(rows, context)
             context.stage += 1
             context.f = plan[context.stage][1]
-        return self._rule.apply(rows, context), context.state
+        result = self._rule.apply(rows, context)
+        if not isinstance(x, Rows):
+            result = Aggregate(like_input(result.value, x), result.weights)
+        return result, context
+
+    def _checked_input(self, name: str, value: Any, x: Tensor) -> Layout | Tensor:
+        """Return the layout, or a copy of the model or the reference, if it fits the rows of x."""
+        if value is None or (name == "layout" and not isinstance(value, Layout)):
+            raise InputError(f"{self.spec} needs {NEEDS[name]}. Pass it as {name}=.")
+        if name == "layout":
+            if value.sizes[0] != x.shape[1]:
+                raise InputError(
+                    f"layout= has {value.sizes[0]} trained parameters, and the updates have "
+                    f"{x.shape[1]}. Pass the layout of the model that they update."
+                )
+            return value
+        vector = copy_like(x, value, name, (x.shape[1],))
+        if not vector.isfinite().all():
+            raise InputError(
+                f"{name}= holds NaN or infinity as {x.dtype}. Pass finite values; "
+                "if training has diverged, lower the learning rate."
+            )
+        return vector
 
     def _plan(self, n: int) -> list[tuple[int, int]]:
         if n not in self._plans:

@@ -44,6 +44,22 @@ def like_input(result: Tensor, x: Tensor) -> Tensor:
     return result.to(x.dtype) if result.dtype != x.dtype and x.is_floating_point() else result
 
 
+def copy_like(x: Tensor, values: Any, name: str, shape: tuple[int, ...]) -> Tensor:
+    """Copy the argument `name`, an array or tensor of this shape, to the dtype and device of x."""
+    try:
+        tensor = as_tensor(values)[0]
+    except (InputError, TypeError):
+        tensor = None
+    if tensor is None or tensor.is_complex():
+        raise InputError(f"{name}= must be an array or tensor of real numbers, of shape {shape}.")
+    if tensor.shape != shape:
+        raise InputError(
+            f"{name}= has shape {tuple(tensor.shape)}, and must have {shape}. "
+            "Flatten the trained parameters in the same order as in the updates."
+        )
+    return tensor.detach().to(x, copy=True)
+
+
 def as_tensor(updates: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """View an array, a tensor or a list of vectors as a tensor. Also return the way back."""
     if isinstance(updates, Tensor):

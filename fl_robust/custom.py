@@ -15,9 +15,12 @@ from fl_robust.errors import InputError
 from fl_robust.rows import Aggregate, Rows
 from fl_robust.rules.scalarization import LinearScalarization
 from fl_robust.spec import Registry
-from fl_robust.stages import PRE_AGGREGATORS, RULES, Context, Rule, named
+from fl_robust.stages import NEEDS, PRE_AGGREGATORS, RULES, Context, Rule, named
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# A rule or criterion asks for these by naming them as parameters without a default.
+_CONTEXT = (*NEEDS, "state", "ids", "generator")
 
 
 def register_rule(
@@ -29,6 +32,14 @@ def register_rule(
     is a weighted sum of rows gets those weights, and else each row is credited with the
     coordinates in which it is nearest the result. `min_n(f)` is the fewest rows that it accepts:
     2f + 1 by default. `robust` claims that any f rows have bounded influence.
+
+    A parameter without a default that has one of these names is filled in, and is no option:
+
+    - `layout`, `model`, `reference`: as the caller passed them. The two vectors are copies.
+    - `state`: a dict of tensors, empty at first. What the function leaves in it is kept for the
+      next round and is checkpointed.
+    - `ids`: a list with each row's client.
+    - `generator`: a numpy generator, seeded by the aggregator's seed and the round.
     """
 
     class FunctionRule(_Wrapped, Rule):
@@ -40,7 +51,7 @@ def register_rule(
 
         def apply(self, rows: Rows, context: Context) -> Aggregate:
             x = rows.copy()
-            result = self.call(x, context.f)
+            result = self.call_in(context, x)
             if isinstance(result, tuple) and hasattr(result, "indices"):
                 raise InputError(f"{self.name} returned torch's (values, indices). Return .values.")
             value, weights = result if isinstance(result, tuple) else (result, None)
@@ -58,26 +69,24 @@ def register_criterion(name: str, *, robust: bool = False) -> Callable[[F], F]:
 
     It returns each row's C_i >= 0, where less is better, and the n-f least are trusted; or it
     returns that and the trusted rows, as indices or a mask. A row that is not finite gets no
-    weight. The rule also takes the options alpha_t, alpha_b and floor. `robust` is as for a rule.
+    weight. The rule also takes the options alpha_t, alpha_b and floor. `robust`, and the
+    parameters that are filled in, are as for `register_rule`.
     """
 
     class FunctionCriterion(_Wrapped, LinearScalarization):
         def guaranteed(self, n: int, f: int) -> bool:
             return robust or not f
 
-        def criterion(self, rows: Rows, f: int) -> Floats:
-            return self.assess(rows, f)[0]
-
-        def assess(self, rows: Rows, f: int) -> tuple[Floats, np.ndarray]:
+        def assess(self, rows: Rows, context: Context) -> tuple[Floats, np.ndarray]:
             x = rows.copy()
-            result = self.call(x, f)
+            result = self.call_in(context, x)
             scores, trusted = result if isinstance(result, tuple) else (result, None)
             scores = np.fmin(self.per_row(scores, x), np.inf)
             scores[np.isinf(rows.norms())] = np.inf
             if scores.min() < 0:
                 raise InputError(f"{self.name} returned a negative criterion. Return 0 or more.")
             if trusted is None:
-                return scores, self.trusted(scores, f)
+                return scores, self.trusted(scores, context.f)
             return scores, torch.as_tensor(trusted).numpy(force=True)
 
     return _decorator(RULES, name, FunctionCriterion)
@@ -106,9 +115,39 @@ class _Wrapped:
     name: Any
     _function: Callable[..., Any]
     _options: list[str]
+    _asked: list[str]  # the parameters that come from the context
 
-    def call(self, x: Tensor, f: int) -> Any:
-        return self._function(x, f, **{key: getattr(self, key) for key in self._options})
+    def call(self, x: Tensor, f: int, **asked: Any) -> Any:
+        return self._function(x, f, **asked, **{key: getattr(self, key) for key in self._options})
+
+    def call_in(self, context: Context, x: Tensor) -> Any:
+        """Call a rule or criterion with what it asks of the context, and keep its new state."""
+        asked = {key: getattr(context, key) for key in self._asked if key in NEEDS}
+        if "generator" in self._asked:
+            asked["generator"] = context.generator()
+        if "ids" in self._asked:
+            asked["ids"] = list(range(len(x)) if context.ids is None else context.ids)
+            if context.places is not None or len(asked["ids"]) != len(x):
+                raise InputError(
+                    f"{self.name} takes ids, but an earlier stage has regrouped the clients' "
+                    "rows. Remove that stage, such as bucketing."
+                )
+        if "state" in self._asked:
+            prefix = f"{context.stage}."
+            asked["state"] = {
+                key.removeprefix(prefix): context.state.pop(key).to(x.device, copy=True)
+                for key in list(context.state)
+                if key.startswith(prefix)
+            }
+        result = self.call(x, context.f, **asked)
+        for key, value in asked.get("state", {}).items():
+            if not (isinstance(key, str) and isinstance(value, Tensor)):
+                raise InputError(
+                    f"{self.name} set state[{key!r}] to a {type(value).__name__}. Use strings "
+                    "as keys and tensors as values, such as torch.as_tensor(value)."
+                )
+            context.remember(key, value.detach().clone(memory_format=torch.contiguous_format))
+        return result
 
     def shaped(self, result: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
         if result is None or tuple(np.shape(result)) not in shapes:
@@ -129,13 +168,21 @@ def _decorator(registry: Registry, name: str, base: type) -> Callable[[F], F]:
         options = parameters[2:]
         if len(parameters) < 2 or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in options):
             raise InputError(f"{name} must take (x, f), and then only options with names.")
+        filled = _CONTEXT if registry is RULES else ()
+        asked = [p.name for p in options if p.name in filled and p.default is p.empty]
+        options = [p for p in options if p.name not in asked]
         if taken := [option.name for option in options if hasattr(base, option.name)]:
             raise InputError(f"{name} cannot have an option named {taken[0]}. Rename it.")
         cls = dataclasses.make_dataclass(
             function.__name__,
             [(option.name, option.annotation, _field(option)) for option in options],
             bases=(base,),
-            namespace={"_function": staticmethod(function), "_options": [p.name for p in options]},
+            namespace={
+                "_function": staticmethod(function),
+                "_options": [option.name for option in options],
+                "_asked": asked,
+            }
+            | ({"needs": frozenset(asked).intersection(NEEDS)} if asked else {}),
             frozen=registry is RULES,
             kw_only=True,
         )

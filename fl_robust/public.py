@@ -10,6 +10,7 @@ from fl_robust.attacks.optimal import OptimalALIE, OptimalFOE
 from fl_robust.attacks.statistical import ALIE, FOE, IPM, Fang, MedianCopy, SignFlip
 from fl_robust.custom import register_attack, register_criterion, register_rule
 from fl_robust.errors import InputError
+from fl_robust.layout import Layout
 from fl_robust.metrics import metric
 from fl_robust.preaggregators import ARC, NNM, Bucketing, Clipping
 from fl_robust.rows import Aggregate, Rows
@@ -55,6 +56,7 @@ __all__ = [
     "InputError",
     "Krum",
     "LabelFlip",
+    "Layout",
     "LinearScalarization",
     "Meamed",
     "Mean",

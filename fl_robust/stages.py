@@ -11,14 +11,26 @@ import torch
 from torch import Tensor
 
 from fl_robust.errors import InputError
+from fl_robust.layout import Layout
 from fl_robust.rows import Aggregate, Rows
 from fl_robust.seeding import stream
 from fl_robust.spec import Call, Registry
 
+# What a stage may list in `needs`, each with what the caller must then pass.
+NEEDS = {
+    "layout": "the model's Layout, such as Layout.of_module(module)",
+    "model": "the global model's trained parameters as one vector",
+    "reference": "a trusted update as one vector",
+}
+
 
 @dataclass(slots=True)
 class Context:
-    """What a stage may know of one aggregation, besides the rows."""
+    """What a stage may know of one aggregation, besides the rows.
+
+    `layout`, `model` and `reference` are None unless a stage lists them in `needs`. The two
+    vectors are copies, with the rows' dtype and device.
+    """
 
     f: int
     seed: int
@@ -26,6 +38,9 @@ class Context:
     state: dict[str, Tensor]  # the whole pipeline's: stages use `recall` and `remember`
     weights: bool  # whether the caller wants each row's weight
     ids: Sequence[int] | None  # of the pipeline's input rows
+    layout: Layout | None = None  # `layout.parameters` says which columns hold which tensor
+    model: Tensor | None = None  # the global model's trained parameters
+    reference: Tensor | None = None  # the trusted update
     stage: int = 0
     places: np.ndarray | None = None  # the row that now stands for each input row, if it moved
 
@@ -85,6 +100,7 @@ class Named:
 class Stage(Named):
     """A step of a pipeline. It holds options only: state and randomness come in a `Context`."""
 
+    needs: ClassVar[frozenset[str]] = frozenset()  # any of "layout", "model" and "reference"
     uses_geometry: ClassVar[bool] = False  # asks for pairwise distances, which bring norms too
     # An adaptive attack may try a stage on a rescaled sample of the columns if the stage treats
     # all columns alike, and relates them through `Rows` alone.

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from fl_robust.attacks.base import ATTACKS, Attack, View
+from fl_robust.attacks.base import ATTACKS, Attack, AttackMetric, View
+from fl_robust.metrics import Metric
 from fl_robust.seeding import stream
 from fl_robust.stages import named
 
@@ -36,6 +37,19 @@ class _Cover(Attack):
         self._hidden = ATTACKS.build(self.hide)
         for trait in ("omniscient", "adaptive", "flips_labels"):
             setattr(self, trait, getattr(self._hidden, trait))
+
+    @property
+    def poisons(self) -> bool:
+        return self._hidden.poisons
+
+    def poison(self, x: Tensor, y: Tensor, classes: int | None) -> tuple[Tensor, Tensor]:
+        return self._armed().poison(x, y, classes)
+
+    def metrics(self) -> dict[Metric, AttackMetric]:
+        def current(mark: Metric) -> AttackMetric:  # sees the state of the round it is called in
+            return lambda predict, x, y: self._armed().metrics()[mark](predict, x, y)
+
+        return {mark: current(mark) for mark in self._hidden.metrics()} | super().metrics()
 
     def relabel(self, y: Tensor, classes: int) -> Tensor:
         return self._hidden.relabel(y, classes)
@@ -140,7 +154,9 @@ class Sleeper(_Cover):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.until >= 0, "until", "0 or more")
-        self.require(not self.flips_labels, "hide", "an attack that keeps the labels")
+        # An attacker who sees only its own poisoned update has no honest one to send meanwhile.
+        wanted = "an attack that keeps the labels and inputs, or sees the honest updates"
+        self.require(self.omniscient or not self.poisons, "hide", wanted)
 
     def waits(self, round: int) -> bool:
         return round <= self.until or super().waits(round)

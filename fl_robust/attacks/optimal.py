@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -46,8 +47,9 @@ class _Optimal(Attack):
         length = spread if p is deviation else math.sqrt(matrix_for(p[None]).distances(None)[0])
         if defence is None or not (0 < length < math.inf and spread < math.inf):
             return mean
-        sample, stages = None, defence.stages
-        if ColumnSample.pays(len(mean)) and all(stage.samples_columns for stage in stages):
+        sample = None
+        may_sample = not defence.needs and all(stage.samples_columns for stage in defence.stages)
+        if may_sample and ColumnSample.pays(len(mean)):
             sample = ColumnSample((p, length), (deviation, 0 if p is deviation else spread))
         line = _Line(view, defence, mean, p, sample)
         # Defences change their minds at a few deviations from mu, and where mu - t p passes 0.
@@ -94,11 +96,22 @@ class _Line:
         p: Tensor,
         sample: ColumnSample | None,
     ) -> None:
-        honest, self._aggregator, self._round = view.honest.x, aggregator, view.round
-        h, count = view.honest.n, view.count
+        honest, h, count = view.honest.x, view.honest.n, view.count
         self._attackers = slice(h, h + count)
         ids = view.ids
-        self._ids = None if ids is None else [*ids, *range(max(ids) + 1, max(ids) + 1 + count)]
+        if ids is not None or view.attacker_ids is not None:
+            ids = range(h) if ids is None else ids
+            following = range(max(ids) + 1, max(ids) + 1 + count)
+            ids = [*ids, *(following if view.attacker_ids is None else view.attacker_ids)]
+        self._probe = partial(
+            aggregator.probe,
+            round=view.round,
+            ids=ids,
+            weights=False,
+            layout=view.layout,
+            model=view.model,
+            reference=view.reference,
+        )
         self._products = None
         if any(stage.uses_geometry for stage in aggregator.stages):
             # Measured from mu, an attacker is -t p. Then comes mu itself.
@@ -122,8 +135,7 @@ class _Line:
         if self._products is not None:
             self._signs[self._attackers] = -t
             geometry = Geometry.screened(self._products * np.outer(self._signs, self._signs))
-        rows = Rows(self._matrix, geometry, self._sample)
-        value = self._aggregator.probe(rows, round=self._round, ids=self._ids, weights=False).value
+        value = self._probe(Rows(self._matrix, geometry, self._sample)).value
         square = self._target.distances(value)[0]
         return math.sqrt(square) if square >= 0 else math.inf
 

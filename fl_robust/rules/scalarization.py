@@ -1,7 +1,6 @@
 """Linear scalarization (arXiv 2210.08287): weigh every row by a criterion, and drop none."""
 
 import math
-from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,21 +28,21 @@ class LinearScalarization(Rule):
         self.require(0 <= self.alpha_b < math.inf, "alpha_b", "0 or more")
         self.require(0 <= self.floor < math.inf, "floor", "0 or more")
 
-    @abstractmethod
     def criterion(self, rows: Rows, f: int) -> Floats:
         """Return each row's C_i >= 0. Less is better, and inf means no weight."""
+        raise NotImplementedError(f"{type(self).__name__} must define criterion or assess.")
 
     def trusted(self, criterion: Floats, f: int) -> np.ndarray:
         """Return the trusted rows, as indices or a mask: by default the n-f of least C_i."""
         return least(criterion, len(criterion) - f)
 
-    def assess(self, rows: Rows, f: int) -> tuple[Floats, np.ndarray]:
-        """Return the criterion and the trusted rows."""
-        criterion = self.criterion(rows, f)
-        return criterion, self.trusted(criterion, f)
+    def assess(self, rows: Rows, context: Context) -> tuple[Floats, np.ndarray]:
+        """Return the criterion and the trusted rows. Override it to use more of the context."""
+        criterion = self.criterion(rows, context.f)
+        return criterion, self.trusted(criterion, context.f)
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
-        criterion, trusted = self.assess(rows, context.f)
+        criterion, trusted = self.assess(rows, context)
         alphas = np.full(rows.n, self.alpha_b, dtype=float)
         alphas[trusted] = self.alpha_t
         if self.floor:
