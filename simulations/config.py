@@ -2,14 +2,63 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from fl_robust.errors import InputError, unknown
 
 BUILT_IN = ("digits", "mnist", "fashion_mnist", "svhn", "cifar10")
+DEFAULT_CLIENTS = 25
+
+ROLES = {
+    "placement": "Says where and how a run is computed, so it may change when a run resumes",
+    "adjustable": "Changes no round that is already trained, so it too may change on resuming",
+    "added": "Newer than the folder format: at its default, it is left out of a run's identity",
+    "path": "Names a data file or folder, relative to the file that sets the key",
+    "code": "Names the user's Python files, which are fingerprinted; relative like a path",
+    "after_loading": "A data setting that applies to loaded data, so sweep cells share one load",
+    "columns": "Chooses among the columns of a table",
+    "cells": "Says how the cells of a table are written",
+    "fitting": "Steers how the preprocessing is fitted, so a stored preprocessing overrules it",
+    "roster": "Decides who takes part, or whether the defence can work with them",
+    "size": "Decides how much memory a run needs, together with its data and code",
+    "tuning": "A hyperparameter of the defence: reports rank each aggregator at its best value",
+    "fedavg": "Has an effect only when the algorithm is fedavg",
+    "site": "In a deployment, a site may set it for itself",
+    "server": "In a deployment it is not sent to the sites, and neither are the placement keys",
+}
+"""The roles that a key may declare. Each list of keys is derived from them, with `keys_with`."""
+
+
+def _key(default: Any, description: str, roles: str = "", **limits: Any) -> Any:
+    """Declare a key, with its `ROLES` separated by spaces, and pydantic's limits on its value."""
+    extra: dict[str, Any] = {"roles": _known(roles.split())}
+    return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+def _known(roles: list[str]) -> list[str]:
+    if strange := set(roles) - ROLES.keys():
+        raise unknown("role", min(strange), ROLES)
+    return roles
+
+
+def split_commas(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and quotes.
+
+    >>> split_commas("a.py:clip(low=0, high=1), b.py:log")
+    ['a.py:clip(low=0, high=1)', 'b.py:log']
+    """
+    items, depth = [""], 0
+    for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", text, re.DOTALL):
+        depth += (token in ("(", "[")) - (token in (")", "]"))
+        if token == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += token
+    return [item.strip() for item in items]
 
 
 def _text(value: Any) -> Any:
@@ -17,17 +66,32 @@ def _text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
-def listed(value: Any) -> Any:
+def _listed(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return [value] if type(value) in (int, float) else value
 
 
+def _references(value: Any) -> Any:
+    """Read `a.py:f, b.py:g`. On the command line it may stand in brackets, without quotes."""
+    if not isinstance(value, str):
+        return value
+    return list(filter(None, split_commas(re.sub(r"^\[(.*)\]$", r"\1", value.strip()))))
+
+
 Name = Annotated[str, BeforeValidator(_text)]
-References = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
-Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+References = Annotated[tuple[str, ...], BeforeValidator(_references)]
+Rounds = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_listed)]
+
+
+class CodeFile(NamedTuple):
+    """One of the user's Python files, and the key that names it."""
+
+    key: str
+    path: Path
+    name: str | None
+    """What follows `file.py:`, with any arguments. A plug-in file has no name."""
 
 
 class DataSettings(BaseModel):
@@ -35,89 +99,91 @@ class DataSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    data: str = Field(
-        "digits", description=f"{', '.join(BUILT_IN)}, a file, a folder, or file.py:function"
+    data: str = _key(
+        "digits", f"{', '.join(BUILT_IN)}, a file, a folder, or file.py:function", "path site"
     )
-    data_dir: str | None = Field(
-        None, description="Where named data sets lie or are downloaded to; default: the cache"
+    data_dir: str | None = _key(
+        None, "Where built-in data sets are kept; default: the cache", "placement path site"
     )
-    data_fraction: float = Field(
-        1.0, gt=0, le=1, description="Train on a uniform sample of this share of the training rows"
+    data_fraction: float = _key(1.0, "Train on this share of the training rows", gt=0, le=1)
+    samples: int | None = _key(None, "Train on a random sample of exactly this many rows", ge=1)
+    test_fraction: float | None = _key(
+        None, "Share held out for testing; default: the data's own test set, or 0.2", ge=0, lt=1
     )
-    samples: int | None = Field(
-        None, ge=1, description="Train on a uniform sample of exactly this many rows"
+    test_data: str | None = _key(
+        None, "A file or folder to test on, of the same kind as data", "path site server"
     )
-    test_fraction: float | None = Field(
-        None, ge=0, lt=1, description="Share held out to test on; default: the data's own, or 0.2"
-    )
-    test_data: str | None = Field(
-        None, description="A file or folder of the same kind as data, to test on"
-    )
-    max_data_gb: float = Field(
-        4.0, gt=0, description="Data that would take more memory than this is refused"
-    )
-    partition: str = Field(
+    max_data_gb: float = _key(4.0, "Refuse data that needs more memory", "placement site", gt=0)
+    partition: str = _key(
         "auto",
-        description="How clients share the rows; auto: the data's own sites, or dirichlet(0.5)",
+        "How rows are split among clients; auto: by the data's own sites, or dirichlet(0.5)",
+        "after_loading",
     )
-    task: Literal["classification", "regression"] | None = Field(
-        None, description="Default: classification for text or up to 20 distinct whole numbers"
+    task: Literal["classification", "regression"] | None = _key(
+        None, "Default: classification if the target is text or up to 20 whole numbers", "fitting"
     )
-    target: Name | None = Field(None, description="The column of a table to predict")
-    features: Names = Field(
-        (), description="Keep only these columns: names in a table, numbers from 1 otherwise"
+    target: Name | None = _key(None, "The column of a table to predict", "columns")
+    features: Names = _key(
+        (), "Keep only these columns: names in a table, numbers from 1 otherwise", "columns fitting"
     )
-    ignore: Names = Field((), description="Leave these columns out")
-    categorical: Names = Field(
-        (), description="Columns of a table to read as categories whatever they hold"
+    ignore: Names = _key((), "Leave these columns out", "columns fitting")
+    categorical: Names = _key((), "Columns to read as categories, even numbers", "columns fitting")
+    distinct: Names = _key(
+        (), "Labels or categories that look like misspellings of others, but are not", "adjustable"
     )
-    distinct: Names = Field(
-        (), description="Labels or categories that are no other site's in another spelling"
+    missing: Names = _key((), "More values that mean an empty cell, such as -999", "cells site")
+    encoding: str = _key("utf-8", "A table's encoding, such as cp1252 or utf-16", "cells site")
+    separator: str | None = _key(None, "A table's cell separator; default: detected", "cells site")
+    decimal: Literal[".", ","] | None = _key(
+        None, "The decimal mark, for ambiguous numbers such as 1,234", "cells site"
     )
-    missing: Names = Field((), description="More spellings of an empty cell, such as -999")
-    encoding: str = Field("utf-8", description="A table's encoding, such as cp1252 or utf-16")
-    separator: str | None = Field(
-        None, description="What separates a table's cells; default: told from its first lines"
+    image_size: int | None = _key(
+        None, "Resize a folder's images to this side in pixels; default: up to 64", "fitting", ge=1
     )
-    decimal: Literal[".", ","] | None = Field(
-        None, description="The decimal mark, for columns whose numbers do not show it"
+    standardize: bool | None = _key(
+        None, "Scale to mean 0 and variance 1; default: yes, unless already scaled", "fitting"
     )
-    image_size: int | None = Field(
-        None, ge=1, description="The side that a folder's images are resized to; default: up to 64"
+    preprocessing: str | None = _key(
+        None, "A preprocessing.json to apply, instead of fitting one to this data", "path server"
     )
-    standardize: bool | None = Field(
-        None, description="Scale to mean 0 and variance 1; default: unless the data comes scaled"
+    augment: bool = _key(False, "Shift and mirror training images at random", "after_loading")
+    model: str = _key(
+        "mlp", "A built-in or torchvision model, or file.py:function", "code after_loading"
     )
-    preprocessing: str | None = Field(
-        None, description="A preprocessing.json to apply, in place of fitting one to this data"
+    dtype: Literal["float32", "float64", "float16", "bfloat16"] = _key(
+        "float32", "The precision of the model and its inputs"
     )
-    augment: bool = Field(False, description="Shift and mirror training images at random")
-    model: str = Field(
-        "mlp", description="A built-in model, a torchvision classifier, or file.py:function"
+    loss: str | None = _key(
+        None, "file.py:function of (outputs, targets); default: set by task", "code after_loading"
     )
-    dtype: Literal["float32", "float64", "float16", "bfloat16"] = Field(
-        "float32", description="The precision of the model and its inputs"
+    metric: str | None = _key(
+        None, "file.py:function of (outputs, targets), logged as test_metric", "code after_loading"
     )
-    loss: str | None = Field(
-        None, description="file.py:function of (outputs, targets); default: by the task"
+    metrics: References = _key(
+        (), "More functions like metric, each logged as test_NAME", "code after_loading added"
     )
-    metric: str | None = Field(
-        None, description="file.py:function of (outputs, targets), reported on the test rows"
-    )
-    metrics: References = Field(
-        (), description="More such functions, each reported as test_ and its name"
-    )
-    seed: int = Field(0, ge=0, description="Fixes every random choice")
+    seed: int = _key(0, "Fixes every random choice", ge=0)
 
+    @classmethod
+    @cache
+    def keys_with(cls, *roles: str, without: str | None = None) -> tuple[str, ...]:
+        """Return the keys that have any of these `ROLES` but not `without`, in field order.
 
-DEFAULT_CLIENTS = 25
+        >>> Experiment.keys_with("code", without="server")
+        ('model', 'loss', 'metric', 'metrics', 'mods')
+        """
+        wanted, unwanted = set(_known([*roles])), cls.keys_with(without) if without else ()
+        return tuple(
+            key
+            for key, field in cls.model_fields.items()
+            if isinstance(extra := field.json_schema_extra, dict)
+            and wanted.intersection(cast(list, extra["roles"]))
+            and key not in unwanted
+        )
 
-PLACEMENT_KEYS = frozenset(
-    {"engine", "workers", "device", "ray_address", "checkpoint_seconds", "data_dir", "max_data_gb"}
-)
-"""Keys that say where and how a run is computed. They may change between its sittings."""
-
-Rounds = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(listed)]
+    def pick(self, *roles: str) -> tuple:
+        """Return the values of the keys that have any of these `ROLES`."""
+        return tuple(getattr(self, key) for key in self.keys_with(*roles))
 
 
 class Experiment(DataSettings):
@@ -125,71 +191,73 @@ class Experiment(DataSettings):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    clients: int | None = Field(
+    clients: int | None = _key(
         None,
+        f"All clients, honest and Byzantine; default: {DEFAULT_CLIENTS}, or from the data's sites",
+        "roster size",
         ge=1,
-        description=f"All clients, Byzantine too; default: {DEFAULT_CLIENTS}, or by sites",
     )
-    honest: int | None = Field(None, ge=1, description="The honest clients, in place of clients")
-    byzantine: int | None = Field(
-        None, ge=0, description="How many clients attack; default: a fifth of all"
+    honest: int | None = _key(None, "The honest clients, instead of clients", "roster size", ge=1)
+    byzantine: int | None = _key(None, "How many clients attack; default: a fifth", "roster", ge=0)
+    attack: str = _key("alie", "What attackers send; none: all clients are honest", "roster site")
+    aggregator: str = _key("arc+nnm+trimmed_mean", "The defence: stages joined by +", "roster")
+    f: int | None = _key(
+        None, "Attackers to tolerate; default: the most that a round has", "roster tuning", ge=0
     )
-    attack: str = Field("alie", description="What they send; with none, all clients are honest")
-    aggregator: str = Field("arc+nnm+trimmed_mean", description="The defence: stages joined by +")
-    f: int | None = Field(
-        None, ge=0, description="Attackers that the defence assumes; default: all a round can hold"
+    plugins: References = _key(
+        (), "Python files that register your own rules or attacks", "code roster tuning server"
     )
-    plugins: Names = Field((), description="Python files that register your own rules or attacks")
-    strategy: str | None = Field(
-        None, description="file.py:class, your subclass of RobustSGD or RobustFedAvg"
+    strategy: str | None = _key(
+        None, "Your RobustSGD or RobustFedAvg subclass: file.py:Class", "code tuning server added"
     )
-    mods: References = Field((), description="Flower mods of the honest clients, as file.py:name")
-    server_samples: int = Field(
-        0, ge=0, description="Rows that the server keeps, for a rule that needs a trusted update"
-    )
-    algorithm: Literal["sgd", "fedavg"] = Field(
-        "sgd", description="sgd: clients send momenta; fedavg: weights after local_steps"
-    )
-    rounds: int = Field(300, ge=1, description="Raising it continues a finished run")
-    lr: float = Field(
-        0.1, gt=0, description="The step size: the server's, or under fedavg a client's"
-    )
-    lr_milestones: Rounds = Field((), description="After each of these rounds, lr shrinks")
-    lr_decay: float = Field(0.1, gt=0, description="The factor by which it does")
-    momentum: float = Field(0.9, ge=0, lt=1, description="beta in m <- beta m + (1 - beta) g")
-    dampen: bool = Field(True, description="false gives torch's m <- beta m + g")
-    batch_size: int = Field(32, ge=0, description="Rows a step; 0: the client's whole data")
-    weight_decay: float = Field(
-        0.0, ge=0, description="Adds weight_decay/2 |parameters|^2 to the loss"
-    )
-    local_steps: int = Field(1, ge=1, description="Steps a round, under fedavg")
-    server_lr: float = Field(1.0, gt=0, description="Scales the aggregated change, under fedavg")
-    server_momentum: float = Field(0.0, ge=0, lt=1, description="The server's own, under fedavg")
-    clients_per_round: int | None = Field(None, ge=1, description="Sample this many; default: all")
-    drop_rate: float = Field(
-        0.0, ge=0, lt=1, description="The chance that an honest client stays silent in a round"
-    )
-    eval_every: int = Field(25, ge=1, description="Rounds between two rows of metrics.csv")
-    eval_samples: int = Field(
-        10_000,
+    mods: References = _key((), "Flower mods on honest clients: file.py:name", "code tuning added")
+    server_samples: int = _key(
+        0,
+        "Training rows that the server keeps, for rules that need a trusted update",
+        "roster size tuning added",
         ge=0,
-        description="Most rows of each split to score on, until the last round; 0: all",
     )
-    trace_parameters: int = Field(
-        0, ge=0, le=100, description="Also write this many leading parameters to metrics.csv"
+    algorithm: Literal["sgd", "fedavg"] = _key(
+        "sgd", "Clients send their momentum (sgd) or trained weights (fedavg)", "roster size tuning"
     )
-    checkpoint_seconds: float = Field(
-        10.0, ge=0, description="The least time between checkpoints; 0: after every round"
+    rounds: int = _key(300, "Rounds to train; raise it to continue a run", "adjustable", ge=1)
+    lr: float = _key(0.1, "Learning rate: the server's, or in fedavg the clients'", "tuning", gt=0)
+    lr_milestones: Rounds = _key((), "Rounds after which lr is multiplied by lr_decay", "tuning")
+    lr_decay: float = _key(0.1, "The factor applied to lr at each milestone", "tuning", gt=0)
+    momentum: float = _key(
+        0.9, "The clients' momentum: beta in m <- beta m + (1 - beta) g", "tuning", ge=0, lt=1
     )
-    engine: Literal["local", "ray", "flower"] = Field("local", description="What runs the clients")
-    workers: int | None = Field(
-        None, ge=1, description="Threads or Ray actors; default: from the cores, GPUs and memory"
+    dampen: bool = _key(True, "With false, momentum is torch's m <- beta m + g", "tuning")
+    batch_size: int = _key(32, "Rows in a batch; 0: all of a client's rows", "tuning", ge=0)
+    weight_decay: float = _key(0.0, "Adds weight_decay/2 |weights|^2 to the loss", "tuning", ge=0)
+    local_steps: int = _key(1, "A client's steps a round, in fedavg", "roster tuning fedavg", ge=1)
+    server_lr: float = _key(1.0, "Server learning rate, in fedavg", "roster tuning fedavg", gt=0)
+    server_momentum: float = _key(
+        0.0, "Server momentum, in fedavg", "roster tuning fedavg", ge=0, lt=1
     )
-    ray_address: str | None = Field(
-        None, description="An existing Ray cluster; default: a private one on this machine"
+    clients_per_round: int | None = _key(
+        None, "Clients sampled in each round; default: all", "roster size", ge=1
     )
-    device: str = Field(
-        "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N"
+    drop_rate: float = _key(
+        0.0, "The chance that an honest client misses a round", "roster", ge=0, lt=1
+    )
+    eval_every: int = _key(25, "Rounds between evaluations, the rows of metrics.csv", ge=1)
+    eval_samples: int = _key(
+        10_000, "Rows of each split to evaluate on, except in the last round; 0: all", ge=0
+    )
+    trace_parameters: int = _key(0, "Log the model's first N weights in metrics.csv", ge=0, le=100)
+    checkpoint_seconds: float = _key(
+        10.0, "The least time between checkpoints; 0: after every round", "placement", ge=0
+    )
+    engine: Literal["local", "ray", "flower"] = _key("local", "What runs the clients", "placement")
+    workers: int | None = _key(
+        None, "Threads or Ray actors; default: from the cores, GPUs and memory", "placement", ge=1
+    )
+    ray_address: str | None = _key(
+        None, "An existing Ray cluster; default: a private one on this machine", "placement"
+    )
+    device: str = _key(
+        "auto", "auto, cpu, cuda or cuda:N", "placement site", pattern=r"^(auto|cpu|cuda(:\d+)?)$"
     )
 
     @field_validator("algorithm", "engine", "device", "dtype", "task", mode="before")
@@ -219,12 +287,37 @@ class Experiment(DataSettings):
         return self.model_dump(mode="json", exclude_none=True)
 
     def identity(self) -> dict[str, Any]:
-        """Return the keys that decide the result of each round."""
-        return self.model_dump(mode="json", exclude={*PLACEMENT_KEYS, "rounds", "distinct"})
+        """Return the keys that decide the result of each round. A run's folder records them."""
+        fields = type(self).model_fields
+        unset = (k for k in self.keys_with("added") if getattr(self, k) == fields[k].default)
+        free = self.keys_with("placement", "adjustable")
+        return self.model_dump(mode="json", exclude={*free, *unset})
+
+    def code_files(self) -> list[CodeFile]:
+        """Return the user's Python files, once for each mention, in the order that they are hashed.
+
+        A file that provides `data` is not among them: the data that it returns is hashed instead.
+        """
+        files = [CodeFile("plugins", Path(path).expanduser(), None) for path in self.plugins]
+        for key in self.keys_with("code"):
+            value = getattr(self, key) or ()
+            for text in [value] if isinstance(value, str) else value:
+                if reference := split_reference(text):
+                    files.append(CodeFile(key, Path(reference[0]).expanduser(), reference[1]))
+        return files
 
     def lr_at(self, round_: int) -> float:
-        """Return the step size of a round, which counts from 1."""
+        """Return the learning rate of a round, counting from 1."""
         return self.lr * self.lr_decay ** sum(round_ > after for after in self.lr_milestones)
+
+
+PLACEMENT_KEYS = frozenset(Experiment.keys_with("placement"))
+
+
+def takes_list(key: str) -> bool:
+    """Tell whether a single value of this key is a list."""
+    field = Experiment.model_fields.get(key)
+    return field is not None and get_origin(field.annotation) is tuple
 
 
 def built_in_name(data: str) -> str | None:
@@ -248,7 +341,7 @@ def split_reference(text: str) -> tuple[str, str] | None:
 
 
 def absolute_path(path: str, base: Path) -> str:
-    """Anchor `path`, which may have been written on Windows, at `base`."""
+    """Resolve `path`, which may have been written on Windows, against the folder `base`."""
     try:
         return str((base / Path(path.replace("\\", "/")).expanduser()).resolve())
     except RuntimeError as error:  # an unknown ~user, or links that form a loop
@@ -256,14 +349,19 @@ def absolute_path(path: str, base: Path) -> str:
 
 
 def absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
-    """Return `values` with the paths in them anchored at `base`. Names stay as they are."""
+    """Return `values` with their paths resolved against `base`. Built-in names stay as they are."""
+
+    def resolved(key: str, text: str) -> str:
+        if reference := split_reference(text):
+            return f"{absolute_path(reference[0], base)}:{reference[1]}"
+        is_path = key == "plugins" or key in Experiment.keys_with("path")
+        is_name = not is_path or (key == "data" and built_in_name(text))
+        return text if is_name else absolute_path(text, base)
+
     result = dict(values)
-    for key in ("data", "data_dir", "test_data", "preprocessing", "model", "loss", "metric"):
-        value = values.get(key)
-        if not isinstance(value, str) or not value or (key == "data" and built_in_name(value)):
-            continue
-        if reference := split_reference(value):
-            result[key] = f"{absolute_path(reference[0], base)}:{reference[1]}"
-        elif key not in ("model", "loss", "metric"):
-            result[key] = absolute_path(value, base)
+    for key in Experiment.keys_with("path", "code"):
+        if (value := values.get(key)) and takes_list(key):
+            result[key] = [resolved(key, t) for t in getattr(Experiment.of({key: value}), key)]
+        elif value and isinstance(value, str):
+            result[key] = resolved(key, value)
     return result

@@ -8,7 +8,7 @@ from typing import Any
 
 from fl_robust.errors import InputError
 from fl_robust.spec import check_limits, too_deep, too_long
-from simulations.config import Experiment, absolute_path, absolute_paths
+from simulations.config import Experiment, absolute_paths
 
 # tomllib's time and memory grow with the square of the number of parts in a key such as a.b.c.
 _DEEP_KEY = re.compile(r"(?:\.[\w\-\"' \t]++){500}")
@@ -91,9 +91,6 @@ def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
                 "starts an escape: write a Windows path in single quotes, or with /."
             )
         result[name] = value
-    if plugins := result.get("plugins"):
-        paths = Experiment.of({"plugins": plugins}).plugins
-        result["plugins"] = [absolute_path(path, base) for path in paths]
     return absolute_paths(result, base)
 
 

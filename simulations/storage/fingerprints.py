@@ -11,15 +11,15 @@ from simulations.config import Experiment
 from simulations.plugins.definitions import digest_of
 from simulations.plugins.imports import OURS, digest, imported_files
 from simulations.plugins.loading import is_loaded_file, load_module
-from simulations.storage.run_folder import Fingerprint, code_files, first_unlike
+from simulations.storage.run_folder import Fingerprint, first_unlike
 
 
 def fingerprint(experiment: Experiment, data: str) -> Fingerprint:
     """Return a run's fingerprint, given that of its data."""
     named = hashlib.sha256(data.encode())
     code = code_digests(experiment)
-    for file in code_files(experiment):
-        named.update(file.read_bytes())
+    for file in experiment.code_files():
+        named.update(file.path.read_bytes())
     return Fingerprint(named.hexdigest()[:32], code)
 
 
@@ -38,7 +38,7 @@ def check_copies(experiment: Experiment, expected: dict[str, str]) -> None:
 def file_digests(experiment: Experiment) -> dict[str, str]:
     """Return those of the `code_digests` that are of files."""
     digests: dict[str, str] = {}
-    for file in dict.fromkeys(code_files(experiment)):
+    for file in dict.fromkeys(file.path for file in experiment.code_files()):
         modules = {f"the module {name}": found for name, found in import_digests(file).items()}
         for label, found in {file.name: digest(file), **modules}.items():
             if found[:16] not in digests.setdefault(label, ""):  # two folders may share a name

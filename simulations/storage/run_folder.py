@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import tomli_w
 
 from fl_robust.errors import InputError
-from simulations.config import Experiment, split_reference
+from simulations.config import Experiment
 from simulations.storage.experiment_file import parse_toml
 from simulations.storage.files import csv_text, replacing, write_json, write_text
 from simulations.storage.run_logs import Extent, cut_back, extent_of, plain_text
@@ -92,17 +92,20 @@ def _first(labels: Iterable[str]) -> str | None:
 
 
 def code_files(experiment: Experiment) -> list[Path]:
-    """Return the Python files that an experiment names, beyond the one that gives its data."""
-    named = (experiment.model, experiment.loss, experiment.metric)
-    references = filter(None, (split_reference(text or "") for text in named))
-    paths = (*experiment.plugins, *(reference[0] for reference in references))
-    return [Path(path).expanduser() for path in paths]
+    return [file.path for file in experiment.code_files()]
+
+
+def with_defaults(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in the keys that an identity leaves out, so that two can be compared key by key."""
+    return Experiment().model_dump(mode="json") | dict(identity)
 
 
 def folder_name(experiment: Experiment) -> str:
     """Return a name that is the same for each sitting of one experiment, and else different."""
-    defaults = Experiment().identity()
-    own = {key: value for key, value in experiment.identity().items() if value != defaults[key]}
+    defaults = Experiment().identity().items()
+    own = {
+        key: value for key, value in experiment.identity().items() if (key, value) not in defaults
+    }
     digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]
     words = (Path(experiment.data).stem, experiment.aggregator, experiment.attack)
     return "-".join([*(re.sub(r"[^\w+]+", "_", word).strip("_")[:32] for word in words), digest])
@@ -154,7 +157,7 @@ class RunFolder:
         ):
             return  # the first sitting ended between its first two writes
         stored = self.experiment()
-        ours, theirs = experiment.identity(), stored.identity()
+        ours, theirs = (with_defaults(e.identity()) for e in (experiment, stored))
         # Earlier releases stored keys that had no effect, and a run goes on without them.
         dropped = unused_keys(stored).keys() ^ unused_keys(experiment).keys()
         if changed := [key for key in ours if ours[key] != theirs[key] and key not in dropped]:
@@ -163,7 +166,7 @@ class RunFolder:
                 f"{self.path} holds another experiment: its {key} is {theirs[key]!r}, "
                 f"not {ours[key]!r}. {advice}"
             )
-        begun = summary.get(KEYS, {})  # older summaries have none
+        begun = with_defaults(summary[KEYS]) if KEYS in summary else {}  # older ones have none
         for key, value in _without_folders(ours).items():
             if begun.get(key, value) != value and key not in dropped:
                 raise InputError(

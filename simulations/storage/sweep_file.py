@@ -1,15 +1,14 @@
 """From a `[sweep]` table and overrides to the cells of a grid. Light to import."""
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
 
 from fl_robust.errors import InputError, unknown
-from simulations.config import Experiment
+from simulations.config import DataSettings, Experiment, split_commas, takes_list
 from simulations.storage.experiment_file import anchored, merge, parse_overrides, read_values
 from simulations.storage.run_folder import folder_name
 
@@ -19,7 +18,6 @@ Axis = list[Values]
 
 MOST_CELLS = 200_000
 
-_WHOLE_SWEEP = ("engine", "workers", "device", "ray_address", "checkpoint_seconds")
 _SIZES = {"clients", "honest"}
 
 
@@ -97,14 +95,9 @@ def load_sweep(file: Path | str | None = None, overrides: Iterable[str] = ()) ->
     return Sweep.of(read_values(file), overrides, name=file.stem, folder=file.parent)
 
 
-def _takes_list(key: str) -> bool:
-    field = Experiment.model_fields.get(key)
-    return field is not None and get_origin(field.annotation) is tuple
-
-
 def _check_keys(keys: tuple[str, ...], base: Values) -> None:
     for key, value in base.items():
-        if isinstance(value, list) and key in Experiment.model_fields and not _takes_list(key):
+        if isinstance(value, list) and key in Experiment.model_fields and not takes_list(key):
             raise InputError(f"{key} is a list. To sweep it, move it under [sweep].")
     if not keys:
         raise InputError(
@@ -114,7 +107,7 @@ def _check_keys(keys: tuple[str, ...], base: Values) -> None:
     for key in keys:
         if key not in Experiment.model_fields:
             raise unknown("key", key, Experiment.model_fields)
-        if key in _WHOLE_SWEEP:
+        if key in Experiment.keys_with("placement") and key not in DataSettings.model_fields:
             raise InputError(f"{key} holds for a whole sweep. Give it one value, above [sweep].")
 
 
@@ -134,7 +127,7 @@ def _is_several(key: str, value: Any) -> bool:
     """For a key whose value is a list anyway, only a list of lists is."""
     if not isinstance(value, list):
         return False
-    return not _takes_list(key) or any(isinstance(entry, list) for entry in value)
+    return not takes_list(key) or any(isinstance(entry, list) for entry in value)
 
 
 def _options(table: Mapping[str, Any], folder: Path) -> dict[str, list[Any]]:
@@ -175,15 +168,9 @@ def _override(word: str) -> tuple[str, list[Any]]:
     spelt, equals, text = (part.strip() for part in word.partition("="))
     (key,) = parse_overrides([spelt + equals])
     listed = text.startswith("[") and text.endswith("]")
-    if not listed or (_takes_list(key) and not text[1:].lstrip().startswith("[")):
+    if not listed or (takes_list(key) and not text[1:].lstrip().startswith("[")):
         return key, [parse_overrides([word])[key]]
-    items, depth = [""], 0
-    for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", text[1:-1].rstrip(", ")):
-        depth += (token in ("(", "[")) - (token in (")", "]"))
-        if token == "," and not depth:
-            items.append("")
-        else:
-            items[-1] += token
+    items = split_commas(text[1:-1].rstrip(", "))
     values = [parse_overrides([f"{key}={item}"])[key] for item in items if items != [""]]
     return key, [None if value == "" else value for value in _filled(key, values)]
 

@@ -20,6 +20,7 @@ from simulations.storage.run_folder import (
     PREPROCESSING,
     SUMMARY,
     RunFolder,
+    with_defaults,
 )
 from simulations.storage.sweep_file import Cell, Sweep
 
@@ -105,7 +106,9 @@ class SweepFolder:
         begun = self.begun()
         if not begun or any(cell.name in begun for cell in sweep.cells):
             return None
-        new, old = sweep.base.identity(), Experiment.of(manifest["base"]).identity()
+        new, old = (
+            with_defaults(e.identity()) for e in (sweep.base, Experiment.of(manifest["base"]))
+        )
         if set(sweep.keys) != set(manifest["keys"]):
             return f"{self.path} holds another sweep, over {', '.join(manifest['keys'])}."
         for key in new:

@@ -20,25 +20,23 @@ from simulations.experiment.roster import Roster
 from simulations.plugins.loading import load_module
 from simulations.runner import Run
 from simulations.storage.fingerprints import code_digests, file_digests, fingerprint
-from simulations.storage.run_folder import changed_code, changed_files, code_files
+from simulations.storage.run_folder import changed_code, changed_files
 from simulations.storage.sweep_file import Cell
 from simulations.storage.sweep_folder import Outcome, SweepFolder
 from simulations.sweep.sources import files_of
 from simulations.sweep.worker import alone, failure, prepare
 
-_AFTER_LOADING = {"partition", "model", "loss", "metric", "augment"}
-_ROSTER = (
-    *("clients", "honest", "byzantine", "f", "clients_per_round", "aggregator", "attack"),
-    *("plugins", "algorithm", "local_steps", "server_lr", "server_momentum"),
+_LOADING_KEYS = tuple(
+    key
+    for key in DataSettings.model_fields
+    if key not in (*DataSettings.keys_with("after_loading"), "seed")
 )
-_FOOTPRINT = ("model", "loss", "metric", "clients", "honest", "clients_per_round", "algorithm")
 
 
 def data_key(experiment: Experiment) -> tuple:
     """Return what decides the loaded data, with the seed last."""
-    keys = (key for key in DataSettings.model_fields if key not in {*_AFTER_LOADING, "seed"})
     sites = _sites_key(experiment.partition)
-    return (*(getattr(experiment, key) for key in keys), sites, experiment.seed)
+    return (*(getattr(experiment, key) for key in _LOADING_KEYS), sites, experiment.seed)
 
 
 @cache
@@ -52,7 +50,11 @@ def in_order(cells: Iterable[Cell]) -> list[Cell]:
     groups: dict[tuple, dict[tuple, list[Cell]]] = defaultdict(lambda: defaultdict(list))
     for cell in cells:
         e = cell.experiment
-        split = e.partition, e.honest or (e.clients, e.byzantine, e.attack == "none")
+        split = (
+            e.partition,
+            e.honest or (e.clients, e.byzantine, e.attack == "none"),
+            e.server_samples,
+        )
         groups[data_key(e)][split].append(cell)
     return [cell for splits in groups.values() for group in splits.values() for cell in group]
 
@@ -103,10 +105,10 @@ def check_unchanged(folder: SweepFolder, touched: set[str], load: Loader) -> Non
 def check_code(folder: SweepFolder, cells: Iterable[Cell]) -> None:
     """Refuse to mix results from before and after a change to any of the user's code."""
     begun, cells = folder.begun(), list(cells)
-    files = {file for cell in cells for file in code_files(cell.experiment)}
+    files = {file.path for cell in cells for file in cell.experiment.code_files()}
     others = begun - {cell.name for cell in cells} if files else ()  # a later grid may want them
     earlier = (Cell(name, {}, folder.run(name).experiment()) for name in others)
-    sharing = (cell for cell in earlier if files.issuperset(code_files(cell.experiment)))
+    sharing = (c for c in earlier if all(f.path in files for f in c.experiment.code_files()))
     for name, code in digests_by_cell(sharing, file_digests).items():
         if what := changed_files(folder.run(name).summary() or {}, code):
             raise _changed(what, folder)
@@ -122,7 +124,7 @@ def digests_by_cell(
     known, found = dict[tuple, dict[str, str]](), {}
     for cell in cells:
         e = cell.experiment
-        if (key := (e.plugins, e.model, e.loss, e.metric, e.aggregator, e.attack)) not in known:
+        if (key := (e.pick("code"), e.aggregator, e.attack)) not in known:
             known[key] = digests(e)
         found[cell.name] = known[key]
     return found
@@ -144,8 +146,7 @@ def survey(
     """
     groups: dict[tuple, dict[tuple, list[Cell]]] = defaultdict(lambda: defaultdict(list))
     for cell in cells:
-        footprint = tuple(getattr(cell.experiment, key) for key in _FOOTPRINT)
-        groups[data_key(cell.experiment)[:-1]][footprint].append(cell)
+        groups[data_key(cell.experiment)[:-1]][cell.experiment.pick("code", "size")].append(cell)
     problems: dict[str, Outcome] = {}
     most, unused, left_out = 0.0, [], dict[str, None]()
     for sizes in reversed(groups.values()):  # so that the first cell's data stays loaded
@@ -175,7 +176,7 @@ def _most_bytes(built: Plan, cells: list[Cell], problems: Mapping[str, Outcome])
     """Return the most memory that one of the cells needs, which have the `built` one's model."""
     plan, sites, most = copy.copy(built), len(built.data.sites or ()) or None, 0.0
     kinds = {
-        tuple(getattr(cell.experiment, key) for key in (*_ROSTER, "drop_rate")): cell.experiment
+        cell.experiment.pick("roster"): cell.experiment
         for cell in cells
         if cell.name not in problems
     }
@@ -189,7 +190,7 @@ def _check_rosters(cells: list[Cell], sites: int | None) -> Mapping[str, Outcome
     verdicts: dict[tuple, Outcome | None] = {}
     problems = {}
     for cell in cells:
-        key = tuple(getattr(cell.experiment, name) for name in _ROSTER)
+        key = cell.experiment.pick("roster")
         if key not in verdicts:
             try:
                 Roster.of(cell.experiment, sites)

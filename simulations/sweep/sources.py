@@ -5,15 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from simulations.config import Experiment, built_in_name, split_reference
-from simulations.storage.run_folder import code_files
 from simulations.storage.sweep_file import Cell
 
 
 def files_of(experiment: Experiment) -> list[str]:
     """Return all the files and folders that an experiment names."""
-    data = (split_reference(experiment.data) or [experiment.data])[0]
-    named = (None if built_in_name(data) else data, experiment.test_data, experiment.preprocessing)
-    return [*filter(None, named), *map(str, code_files(experiment))]
+    named = (getattr(experiment, key) for key in Experiment.keys_with("path", without="placement"))
+    data = ((split_reference(t) or [t])[0] for t in named if t and not built_in_name(t))
+    return [*data, *(str(file.path) for file in experiment.code_files())]
 
 
 def stamps(cells: Iterable[Cell]) -> dict[str, str]:

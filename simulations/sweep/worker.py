@@ -18,7 +18,7 @@ from simulations.experiment.memory import TooLarge
 from simulations.runner import Run
 from simulations.storage.files import replacing, write_json
 from simulations.storage.fingerprints import check_copies
-from simulations.storage.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY, code_files
+from simulations.storage.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY
 from simulations.storage.sweep_folder import Outcome
 
 Files = dict[str, bytes]
@@ -33,7 +33,7 @@ def prepare(
     experiment: Experiment, data: Data, path: Path, splitter: Splitter | None = None
 ) -> Run | Outcome:
     """Return the run, checked and ready, or else why there is none."""
-    for file in code_files(experiment):
+    for _, file, _ in experiment.code_files():
         if not file.is_file():
             return failure(f"There is no file {file}. Each machine needs it at that path.")
     try:
