@@ -34,7 +34,7 @@ def main() -> None:
         sys.exit(2)
     except OSError as error:
         print(
-            f"Error: {error}\nWhat was saved is intact: the same command goes on from it.",
+            f"Error: {error}\nWhat was saved is intact: run the same command to resume.",
             file=sys.stderr,
         )
         sys.exit(1)

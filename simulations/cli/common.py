@@ -24,23 +24,22 @@ Out = Annotated[
 
 
 def split_words(words: list[str] | None) -> tuple[Path | None, list[str]]:
-    """Tell the experiment file, which comes first if there is one, from the overrides."""
+    """Separate the experiment file, which comes first if there is one, from the overrides."""
     # Unlike Path.is_file, this is false for a word that is too long to be a file's name.
     if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
         return Path(words[0]), words[1:]
     return None, words or []
 
 
-def progress_bar() -> "Progress":
-    """Return a bar with the time left, which shows on a terminal only. Its text is no markup."""
+def progress_bar(*, counts: bool = True) -> "Progress":
+    """Return a bar that shows only on a terminal. `counts` adds the steps and the time left."""
     from rich import progress
     from rich.console import Console
 
-    console = Console(stderr=True)
+    console = Console(stderr=True, markup=False, highlight=False)
     return progress.Progress(
         progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
+        *((progress.MofNCompleteColumn(), progress.TimeRemainingColumn()) if counts else ()),
         progress.TextColumn("{task.description}", markup=False),
         console=console,
         transient=True,

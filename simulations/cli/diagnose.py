@@ -23,7 +23,7 @@ def diagnose(
     from simulations.cli.sweep import progress_display
     from simulations.diagnose import diagnosis, folder, measuring, text
     from simulations.storage.files import locked
-    from simulations.storage.run_folder import folder_name
+    from simulations.storage.identity import folder_name
 
     out = (out or Path("runs") / f"diagnose-{folder_name(experiment)}").absolute()
     folder.check_owner(out, experiment)
@@ -40,6 +40,7 @@ def diagnose(
     print(*found.plan.data.notes, text.findings(found), "", sep="\n", flush=True)
     rows = found.floors()
     with locked(out):
+        folder.check_owner(out, experiment)  # another command may have taken it meanwhile
         if measure:
             with progress_display() as show:
                 for f, measured in measuring.measure(found, out / folder.SWEEP, show).items():

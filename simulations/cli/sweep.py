@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from simulations.cli.common import Out, Words, split_words
+from simulations.cli.common import Out, Words, progress_bar, split_words
 
 if TYPE_CHECKING:
     from simulations.sweep import Progress, Row
@@ -27,7 +27,7 @@ def sweep(
     ] = False,
     report: Annotated[bool, typer.Option(help="End by writing report.html.")] = True,
 ) -> None:
-    """Run the product of the lists under [sweep]. The same command again does what is left."""
+    """Run every combination of the lists under [sweep]. Repeat the command to resume."""
     from simulations.storage.sweep_folder import EARLIER, RESULTS
     from simulations.sweep import default_folder, load_sweep, preview_sweep, run_sweep
 
@@ -57,19 +57,8 @@ def sweep(
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[["Progress"], None]]:
     """Yield an `on_progress` for `run_sweep`: a bar on a terminal, and else a line now and then."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True, markup=False, highlight=False)
-    columns = progress.BarColumn(), progress.TextColumn("{task.description}", markup=False)
     failed, logged = 0, -_LOG_SECONDS
-    with progress.Progress(
-        *columns,
-        console=console,
-        transient=True,
-        refresh_per_second=4,
-        disable=not console.is_terminal,
-    ) as bar:
+    with progress_bar(counts=False) as bar:
         task = bar.add_task("checking the grid", total=1)
 
         def show(now: "Progress") -> None:
@@ -77,7 +66,7 @@ def progress_display() -> Iterator[Callable[["Progress"], None]]:
             if now.cell and now.outcome and now.outcome["status"] == "failed":
                 failed += 1
                 if failed <= _MOST_REASONS:
-                    console.out(f"Failed: {_keys(now.cell.values)}: {now.outcome['reason']}")
+                    bar.console.out(f"Failed: {_keys(now.cell.values)}: {now.outcome['reason']}")
             line = f"{now.done:,}/{now.total:,} runs" + f", {failed} failed" * bool(failed)
             if now.seconds_left is not None:
                 line += f", {timedelta(seconds=round(now.seconds_left))} left"
@@ -89,7 +78,7 @@ def progress_display() -> Iterator[Callable[["Progress"], None]]:
         try:
             yield show
         except KeyboardInterrupt:
-            console.out("Stopped. The same command goes on from here.")
+            bar.console.out("Stopped. Run the same command to resume.")
             raise
 
 

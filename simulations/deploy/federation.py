@@ -1,11 +1,11 @@
 """A federation's keys: one folder for the server, and one for each site. Light to import."""
 
-import contextlib
 import datetime
 import ipaddress
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
-from filelock import FileLock, Timeout
 
 from fl_robust.errors import InputError
 from simulations.data.names import natural_order
 from simulations.storage.experiment_file import parse_toml
+from simulations.storage.files import locked
 
 LOOPBACK = "127.0.0.1"
 SETTINGS, AUTHORITY = "federation.toml", "ca.crt"
@@ -45,15 +45,10 @@ class _Folder:
         split_address(str(address))
         return address
 
-    @contextlib.contextmanager
-    def only_one(self, what: str) -> Iterator[None]:
-        """Keep a second `what` from working with this folder."""
-        try:
-            lock = FileLock(self.path / f".{what}.lock", blocking=False).acquire()
-        except Timeout:
-            raise InputError(f"A {what} is already using {self.path}. Stop it first.") from None
-        with lock:
-            yield
+    def only_one(self, what: str) -> AbstractContextManager[None]:
+        """Lock this folder against a second `what`: a server, a run or a node."""
+        busy = f"A {what} is already using {self.path}. Stop it first."
+        return locked(self.path, f".{what}.lock", busy)
 
     def _require(self, key: Path, whose: str) -> None:
         if not (key.is_file() and self.authority.is_file()):
@@ -90,11 +85,11 @@ class ServerFolder(_Folder):
 
     @property
     def certificate(self) -> Path:
-        """It is followed by its private key."""
+        """The file with the server's certificate, followed by its private key."""
         return self.path / "server.pem"
 
     def site_keys(self) -> dict[str, bytes]:
-        """Return the sites' public keys as Flower spells them, in the order of their places."""
+        """Return the sites' public keys in Flower's PEM form, in the order of their client ids."""
         keys = {}
         for file in sorted(self.path.glob("sites/*.pub"), key=lambda f: natural_order(f.stem)):
             try:
@@ -107,7 +102,7 @@ class ServerFolder(_Folder):
                 )
             keys[file.stem] = key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
         if len(set(keys.values())) < len(keys):
-            raise InputError(f"Two sites in {self.path / 'sites'} have one key. Delete either.")
+            raise InputError(f"Two sites in {self.path / 'sites'} have the same key. Delete one.")
         return keys
 
 
@@ -142,13 +137,13 @@ def create(root: Path, address: str, sites: Sequence[str]) -> list[SiteFolder]:
         taken.add(name.casefold())
     if not exists:
         authority, certificate = _certificates(host)
-        _furnish(server, address, authority)
+        _make_folder(server, address, authority)
         (server.path / "sites").mkdir(exist_ok=True)
         write_private(server.certificate, certificate)
     folders = [SiteFolder(root.absolute() / "sites" / name) for name in sites]
     for name, folder in zip(sites, folders, strict=True):
         key = ec.generate_private_key(ec.SECP384R1())
-        _furnish(folder, address, server.authority.read_bytes())
+        _make_folder(folder, address, server.authority.read_bytes())
         write_private(folder.key, _private_bytes(key, PrivateFormat.OpenSSH))
         public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
         (server.path / "sites" / f"{name}.pub").write_bytes(public + b"\n")
@@ -156,14 +151,14 @@ def create(root: Path, address: str, sites: Sequence[str]) -> list[SiteFolder]:
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Write a new file that only its owner can read, at any moment."""
+    """Write a new file that only its owner can read, even while it is being written."""
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
 
-def _furnish(folder: _Folder, address: str, authority: bytes) -> None:
+def _make_folder(folder: _Folder, address: str, authority: bytes) -> None:
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.authority.write_bytes(authority)
     (folder.path / SETTINGS).write_text(tomli_w.dumps({"address": address}), "utf-8")
@@ -174,7 +169,7 @@ def _private_bytes(key: ec.EllipticCurvePrivateKey, form: PrivateFormat) -> byte
 
 
 def _certificates(host: str) -> tuple[bytes, bytes]:
-    """Return a CA's certificate, and the server's with its key. The CA's key ends here."""
+    """Return a CA's certificate, and the server's with its key. The CA's key is discarded."""
     signer, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     issuer = x509.Name.from_rfc4514_string("CN=fl-robust federation")
     now = datetime.datetime.now(datetime.UTC)

@@ -29,7 +29,7 @@ def digest_of(definition: Any) -> str:
 
 @contextlib.contextmanager
 def running(definitions: Mapping[str, Any]) -> Iterator[None]:
-    """What definitions do to their own globals in the block, such as logging, is no change."""
+    """Ignore what the definitions do to their own globals in this block, such as logging."""
     before = {name: digest_of(definition) for name, definition in definitions.items()}
     try:
         yield

@@ -172,7 +172,7 @@ def _package_of(folder: Path) -> str:
             sys.meta_path.insert(0, _Finder())
         _folders[name] = folder
         _open_package(name)
-        # Last, so that it hides nothing: this serves importlib.import_module.
+        # For importlib.import_module. It comes last, so that it hides no installed module.
         sys.path.append(str(folder))
     return name
 
@@ -194,7 +194,7 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
-    """Gives the neighbours of a user's file the same view of the folder."""
+    """Loads the neighbours of a user's file with `_Loader`, so that their imports work alike."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old version whole."""
+"""Atomic writes, so that a crash or a full disk leaves the old file intact, and the lock."""
 
 import contextlib
 import csv
@@ -7,7 +7,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,13 @@ def replacing(path: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", newline="")
+        temporary.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
@@ -57,6 +61,15 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
+def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write a CSV file with a column for each key of any row. A list is written as JSON."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = (
+        [json.dumps(c) if isinstance(c, list) else c for c in map(r.get, columns)] for r in rows
+    )
+    write_text(path, csv_text([columns, *lines]))
+
+
 def _inert(cell: Any) -> Any:
     runs = isinstance(cell, str) and (
         cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in tuple("\t\r")
@@ -65,22 +78,22 @@ def _inert(cell: Any) -> Any:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Make `folder`, and keep other commands out of it. The lock ends with this process."""
+def locked(folder: Path, name: str = ".lock", busy: str | None = None) -> Iterator[None]:
+    """Make `folder`, and hold the lock file `name` in it until the block or the process ends.
+
+    `busy` is the error message for a command that finds the lock taken.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
             f"Cannot make the folder {folder}: {error.strerror}. Choose another --out."
         ) from None
-    lock = FileLock(folder / ".lock", blocking=False, thread_local=False)
     try:
-        lock.acquire()
+        lock = FileLock(folder / name, blocking=False, thread_local=False).acquire()
     except Timeout:
         raise InputError(
-            f"Another command is working in {folder}. Wait for it, or choose another --out."
+            busy or f"Another command is working in {folder}. Wait for it, or choose another --out."
         ) from None
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()

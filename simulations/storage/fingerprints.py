@@ -1,4 +1,4 @@
-"""What a run's result depends on beside its keys: its data, and the user's code."""
+"""Computing a run's fingerprint: digests of its data and of the user's code."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ from simulations.config import Experiment
 from simulations.plugins.definitions import digest_of
 from simulations.plugins.imports import OURS, digest, imported_files
 from simulations.plugins.loading import is_loaded_file, load_module
-from simulations.storage.run_folder import Fingerprint, first_unlike
+from simulations.storage.identity import Fingerprint, changed_code
 
 
 def fingerprint(experiment: Experiment, data: str) -> Fingerprint:
@@ -24,19 +24,19 @@ def fingerprint(experiment: Experiment, data: str) -> Fingerprint:
 
 
 def code_digests(experiment: Experiment) -> dict[str, str]:
-    """Return a digest of each piece of the user's code that a run uses, by what to call it."""
+    """Return a digest of each piece of the user's code that a run uses, by a label for messages."""
     own = {label: digest_of(stage)[:16] for label, stage in registered(experiment).items()}
     return file_digests(experiment) | own
 
 
 def check_copies(experiment: Experiment, expected: dict[str, str]) -> None:
-    """Refuse to work for a command that began with other `file_digests` than this process has."""
-    if what := first_unlike(expected, file_digests(experiment)):
+    """In a worker, refuse code files that differ from those that the command started with."""
+    if what := changed_code(expected, file_digests(experiment)):
         raise InputError(f"{what} is not as it was where and when the command began.")
 
 
 def file_digests(experiment: Experiment) -> dict[str, str]:
-    """Return those of the `code_digests` that are of files."""
+    """Return a digest of each code file of an experiment, and of each module that they import."""
     digests: dict[str, str] = {}
     for file in dict.fromkeys(file.path for file in experiment.code_files()):
         modules = {f"the module {name}": found for name, found in import_digests(file).items()}
@@ -54,7 +54,7 @@ def import_digests(file: Path, installed: Collection[str] = ()) -> dict[str, str
 
 
 def registered(experiment: Experiment) -> dict[str, Any]:
-    """Return the user's rules and attacks that the experiment names, but none of its files hold."""
+    """Return the experiment's rules and attacks that the calling program registered itself."""
     found = {}
     for spec, registries in (
         (experiment.aggregator, (RULES, PRE_AGGREGATORS)),

@@ -1,4 +1,4 @@
-"""A sweep's folder: whose it is, and the table of its runs."""
+"""A sweep's folder: its record of the grid, and the table of its runs."""
 
 import csv
 import itertools
@@ -9,27 +9,24 @@ from typing import Any
 
 from fl_robust.errors import InputError
 from simulations.config import Experiment
-from simulations.storage.files import csv_text, write_text
-from simulations.storage.run_folder import (
-    CHECKPOINT,
-    CLIENTS,
-    EXPERIMENT,
-    INPUT_KEYS,
-    LOGS,
-    MODEL,
-    PREPROCESSING,
-    SUMMARY,
-    RunFolder,
-    with_defaults,
-)
+from simulations.storage import run_folder
+from simulations.storage.files import write_table, write_text
+from simulations.storage.folders import FolderKind
+from simulations.storage.metrics import DECLARED
+from simulations.storage.run_folder import CHECKPOINT, ENDED, MODEL, RunFolder
 from simulations.storage.sweep_file import Cell, Sweep
-
-FORMAT = 1
 
 MANIFEST, RESULTS, EARLIER, RUNS = "sweep.json", "results.csv", "earlier.csv", "runs"
 REPORT, FIGURES = "report.html", "figures"
 
-ENDED = ("completed", "diverged")
+_KIND = FolderKind(
+    "sweep",
+    MANIFEST,
+    format=1,
+    required={"name": str, "keys": list}
+    | dict.fromkeys(["base", "cells", "problems", "sources"], dict),
+    results=(run_folder.SUMMARY, RESULTS, EARLIER, REPORT, FIGURES, RUNS),
+)
 
 Row = dict[str, Any]
 """The swept keys, `status`, the summary's figures, `reason` and `run`."""
@@ -47,39 +44,24 @@ class SweepFolder:
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.path / RUNS / name)
 
+    def runs_with(self, *files: str) -> set[str]:
+        """Return the names of the runs that have any of these files, in the present grid or not."""
+        return {path.parent.name for name in files for path in self.path.glob(f"{RUNS}/*/{name}")}
+
     def begun(self) -> set[str]:
-        """Return the names of the runs that have saved anything, in the present grid or not."""
-        saved = (self.path.glob(f"{RUNS}/*/{name}") for name in (CHECKPOINT, MODEL))
-        return {path.parent.name for paths in saved for path in paths}
+        """Return the names of the runs that have saved any training."""
+        return self.runs_with(CHECKPOINT, MODEL)
 
-    def lost_models(self, cells: Iterable[Cell]) -> set[str]:
-        """Return the names of the runs that have a checkpoint, but no model."""
-        paths = (self.run(cell.name).path for cell in cells)
-        return {p.name for p in paths if not (p / MODEL).exists() and (p / CHECKPOINT).exists()}
-
-    def clear_false_starts(self, cells: Iterable[Cell]) -> None:
-        """Empty the folders of runs that saved nothing, so that mended code may run in them."""
-        begun = self.begun()
-        for path in (self.run(cell.name).path for cell in cells if cell.name not in begun):
-            for name in (*LOGS, CLIENTS, PREPROCESSING, EXPERIMENT):
-                (path / name).unlink(missing_ok=True)
+    def reset_unsaved(self, cells: Iterable[Cell]) -> None:
+        """Clear the runs that failed before their first checkpoint, so fixed code may run there."""
+        files = (*run_folder.LOGS, run_folder.CLIENTS, run_folder.PREPROCESSING)
+        for name in {cell.name for cell in cells} - self.begun():
+            for file in (*files, run_folder.EXPERIMENT):
+                (self.run(name).path / file).unlink(missing_ok=True)
 
     def manifest(self) -> dict[str, Any] | None:
         """Return what `save` recorded, if a sweep has begun here."""
-        path = self.path / MANIFEST
-        if not path.exists():
-            return None
-        try:
-            manifest = json.loads(path.read_bytes())
-            newer = manifest["format"] > FORMAT
-            complete = {"name", "keys", "base", "cells", "problems", "sources"} <= manifest.keys()
-        except (ValueError, KeyError, TypeError):
-            newer = complete = False
-        if newer:
-            raise InputError(f"{self.path} was written by a newer fl-robust. Upgrade to read it.")
-        if not complete:
-            raise InputError(f"{path} is not a sweep's record. Choose another --out.")
-        return manifest
+        return _KIND.read(self.path)
 
     def sweep(self) -> Sweep:
         """Return the sweep that last ran here."""
@@ -93,33 +75,23 @@ class SweepFolder:
         )
         return Sweep(manifest["name"], tuple(manifest["keys"]), Experiment.of(base), tuple(cells))
 
-    def objection(self, sweep: Sweep) -> str | None:
-        """Say why `sweep` may not use this folder.
+    def conflict(self, sweep: Sweep) -> str | None:
+        """Say why `sweep` may not use this folder, if it may not.
 
         It may if it shares a run with the sweep here, or differs only in its lists' values.
         """
-        manifest = self.manifest()
-        if manifest is None:
-            ours = (SUMMARY, RESULTS, EARLIER, REPORT, FIGURES, RUNS)
-            taken = [name for name in ours if (self.path / name).exists()]
-            return f"{self.path} has a {taken[0]} that no sweep wrote." if taken else None
-        begun = self.begun()
-        if not begun or any(cell.name in begun for cell in sweep.cells):
-            return None
-        new, old = (
-            with_defaults(e.identity()) for e in (sweep.base, Experiment.of(manifest["base"]))
-        )
-        if set(sweep.keys) != set(manifest["keys"]):
-            return f"{self.path} holds another sweep, over {', '.join(manifest['keys'])}."
-        for key in new:
-            if new[key] != old[key]:
-                return (
-                    f"{self.path} holds another sweep: its {key} is {old[key]!r}, not {new[key]!r}."
-                )
-        return None
+        manifest, theirs = self.manifest(), None
+        if manifest:
+            begun = self.begun()
+            if not begun or any(cell.name in begun for cell in sweep.cells):
+                return None
+            if set(sweep.keys) != set(manifest["keys"]):
+                return f"{self.path} holds another sweep, over {', '.join(manifest['keys'])}."
+            theirs = Experiment.of(manifest["base"]).identity()
+        return _KIND.conflict(self.path, sweep.base.identity(), theirs)
 
     def outcomes(self, sweep: Sweep) -> dict[str, Outcome]:
-        """Return how each cell stands, by its name. No data is loaded."""
+        """Return the outcome of each cell so far, by its name. No data is loaded."""
         problems = (self.manifest() or {}).get("problems", {})
         outcomes = {}
         for cell in sweep.cells:
@@ -145,9 +117,7 @@ class SweepFolder:
                     ended = (row for row in csv.DictReader(file) if row.get("status") in ENDED)
                     rows |= {row.get("run"): row for row in ended}
         if left := [row for name, row in rows.items() if name not in names]:
-            write_text(
-                self.path / EARLIER, _table({k: _number(v) for k, v in r.items()} for r in left)
-            )
+            write_table(self.path / EARLIER, [{k: _number(v) for k, v in r.items()} for r in left])
         else:
             (self.path / EARLIER).unlink(missing_ok=True)
 
@@ -156,28 +126,28 @@ class SweepFolder:
     ) -> None:
         """Record the grid, and write `results.csv`."""
         manifest = {
-            "format": FORMAT,
+            "format": _KIND.format,
             "name": sweep.name,
             "keys": sweep.keys,
-            "base": _shared(sweep),
+            "base": {k: v for k, v in sweep.base.values().items() if k not in sweep.keys},
             "sources": sources,
             "problems": {name: o for name, o in outcomes.items() if "reason" in o},
             "cells": {cell.name: cell.values for cell in sweep.cells},
         }
         write_text(self.path / MANIFEST, json.dumps(manifest, ensure_ascii=False) + "\n")
-        write_text(self.path / RESULTS, _table(rows_of(sweep, outcomes)))
+        write_table(self.path / RESULTS, rows_of(sweep, outcomes))
 
 
 def default_folder(sweep: Sweep) -> Path:
     """Return `runs/NAME`, or if another sweep has that, the first of `NAME-2`... that is free."""
     names = itertools.chain([sweep.name], (f"{sweep.name}-{i}" for i in itertools.count(2)))
     paths = (Path(RUNS) / name for name in names)
-    return next(path for path in paths if not SweepFolder(path).objection(sweep))
+    return next(path for path in paths if not SweepFolder(path).conflict(sweep))
 
 
 def rows_of(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Row]:
     """Return a row for each cell, all with the same keys."""
-    hidden = (*INPUT_KEYS, "versions", "status", "reason")
+    hidden = (*run_folder.INPUT_KEYS, DECLARED, "versions", "status", "reason")
     figures = dict.fromkeys(k for outcome in outcomes.values() for k in outcome if k not in hidden)
     # A swept `rounds` is what was asked for. A run that diverged trained fewer.
     columns = {f"{key}_reached" if key in sweep.keys else key: key for key in figures}
@@ -193,22 +163,9 @@ def rows_of(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Row]:
     ]
 
 
-def _shared(sweep: Sweep) -> dict[str, Any]:
-    return {key: value for key, value in sweep.base.values().items() if key not in sweep.keys}
-
-
 def _number(text: Any) -> Any:
-    """Read a negative number back, which as text would be quoted against spreadsheets."""
+    """Parse a negative number. Left as text, it would be escaped like a spreadsheet formula."""
     try:
         return float(text) if text.startswith("-") else text
     except (ValueError, AttributeError):
         return text
-
-
-def _table(rows: Iterable[Row]) -> str:
-    rows = list(rows)
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = ([row.get(column) for column in columns] for row in rows)
-    return csv_text(
-        [columns, *([json.dumps(c) if isinstance(c, list) else c for c in r] for r in cells)]
-    )

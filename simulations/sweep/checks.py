@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from pathlib import Path
 
@@ -20,11 +20,12 @@ from simulations.experiment.roster import Roster
 from simulations.plugins.loading import load_module
 from simulations.runner import Run
 from simulations.storage.fingerprints import code_digests, file_digests, fingerprint
-from simulations.storage.run_folder import changed_code, changed_files
+from simulations.storage.folders import unusable
+from simulations.storage.identity import CODE, DATA, changed_code, changed_files
 from simulations.storage.sweep_file import Cell
 from simulations.storage.sweep_folder import Outcome, SweepFolder
 from simulations.sweep.sources import files_of
-from simulations.sweep.worker import alone, failure, prepare
+from simulations.sweep.worker import failure, in_one_process, prepare
 
 _LOADING_KEYS = tuple(
     key
@@ -34,7 +35,7 @@ _LOADING_KEYS = tuple(
 
 
 def data_key(experiment: Experiment) -> tuple:
-    """Return what decides the loaded data, with the seed last."""
+    """Return a key that is equal for experiments that load the same data. The seed is last."""
     sites = _sites_key(experiment.partition)
     return (*(getattr(experiment, key) for key in _LOADING_KEYS), sites, experiment.seed)
 
@@ -46,21 +47,28 @@ def _sites_key(partition: str) -> tuple[bool, str | None]:
 
 
 def in_order(cells: Iterable[Cell]) -> list[Cell]:
-    """Put together the cells that share their data, and among them those that split it alike."""
-    groups: dict[tuple, dict[tuple, list[Cell]]] = defaultdict(lambda: defaultdict(list))
-    for cell in cells:
-        e = cell.experiment
-        split = (
+    """Order cells so that each data set is loaded once, and each partition is made once."""
+
+    def split(e: Experiment) -> tuple:
+        return (
             e.partition,
-            e.honest or (e.clients, e.byzantine, e.attack == "none"),
             e.server_samples,
+            e.honest or (e.clients, e.byzantine, e.attack == "none"),
         )
-        groups[data_key(e)][split].append(cell)
-    return [cell for splits in groups.values() for group in splits.values() for cell in group]
+
+    return [cell for same in _groups(cells, data_key) for g in _groups(same, split) for cell in g]
+
+
+def _groups(cells: Iterable[Cell], key: Callable[[Experiment], Hashable]) -> list[list[Cell]]:
+    """Group cells by a key of their experiments, in order of first appearance."""
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[key(cell.experiment)].append(cell)
+    return list(groups.values())
 
 
 class Loader:
-    """Loads data, and keeps the last."""
+    """Loads an experiment's data, and caches the most recent."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple, Data] = {}
@@ -98,7 +106,7 @@ def check_unchanged(folder: SweepFolder, touched: set[str], load: Loader) -> Non
         if all(Path(path).exists() for path in paths) and (summary := run.summary()):
             seen.add(kind)
             now = fingerprint(experiment, load(experiment).fingerprint)
-            if summary["data_fingerprint"] != now.data:
+            if summary[DATA] != now.data:
                 raise _changed(min(changed), folder)
 
 
@@ -113,56 +121,58 @@ def check_code(folder: SweepFolder, cells: Iterable[Cell]) -> None:
         if what := changed_files(folder.run(name).summary() or {}, code):
             raise _changed(what, folder)
     for name, code in digests_by_cell((c for c in cells if c.name in begun), code_digests).items():
-        if code and (what := changed_code(folder.run(name).summary() or {}, code)):
+        if code and (
+            what := changed_code((folder.run(name).summary() or {}).get(CODE, code), code)
+        ):
             raise _changed(what, folder)
 
 
 def digests_by_cell(
     cells: Iterable[Cell], digests: Callable[[Experiment], dict[str, str]]
 ) -> dict[str, dict[str, str]]:
-    """Return each cell's digests of the user's code, taken once for cells that name the same."""
-    known, found = dict[tuple, dict[str, str]](), {}
-    for cell in cells:
-        e = cell.experiment
-        if (key := (e.pick("code"), e.aggregator, e.attack)) not in known:
-            known[key] = digests(e)
-        found[cell.name] = known[key]
+    """Return each cell's digests of the user's code, computed once for cells that share it."""
+    found: dict[str, dict[str, str]] = {}
+    for group in _groups(cells, lambda e: (e.pick("code"), e.aggregator, e.attack)):
+        found |= dict.fromkeys((cell.name for cell in group), digests(group[0].experiment))
     return found
 
 
 def _changed(what: str, folder: SweepFolder) -> InputError:
-    return InputError(
-        f"{what} has changed since the runs in {folder.path} were made. Choose another --out."
-    )
+    return unusable(f"{what} has changed since the runs in {folder.path} were made.")
 
 
-def survey(
+def check_feasible(
     folder: SweepFolder, cells: Iterable[Cell], load: Loader
 ) -> tuple[dict[str, Outcome], float]:
     """Return the cells that cannot run, and the most memory that one of the others needs.
 
-    One run of each size is built. Data that does not load, or a model that fits none of the
-    sweep's data, is a mistake, and is raised.
+    One run of each size is built. Data that does not load is an error in the sweep, and is raised.
     """
-    groups: dict[tuple, dict[tuple, list[Cell]]] = defaultdict(lambda: defaultdict(list))
-    for cell in cells:
-        groups[data_key(cell.experiment)[:-1]][cell.experiment.pick("code", "size")].append(cell)
     problems: dict[str, Outcome] = {}
     most, unused, left_out = 0.0, [], dict[str, None]()
-    for sizes in reversed(groups.values()):  # so that the first cell's data stays loaded
-        data = load(first := next(iter(sizes.values()))[0].experiment)
+    # In reverse, so that the first cell's data stays loaded.
+    for same_data in reversed(_groups(cells, lambda e: data_key(e)[:-1])):
+        data = load(first := same_data[0].experiment)
         unused.append((first, data.unused))
         left_out |= dict.fromkeys(data.left_out)
-        sites = len(data.sites) if data.sites else None
-        for group in sizes.values():
-            problems |= _check_rosters(group, sites)
+        for group in _groups(same_data, lambda e: e.pick("code", "size")):
+            rosters = []
+            for alike in _groups(group, lambda e: e.pick("roster")):
+                try:
+                    experiment = alike[0].experiment
+                    rosters.append((alike, Roster.of(experiment, len(data.sites or ()) or None)))
+                except InputError as error:
+                    problems |= {cell.name: failure(error, "impossible") for cell in alike}
             for cell in (cell for cell in group if cell.name not in problems):
                 on_cpu = cell.experiment.model_copy(update={"device": "cpu"})  # GPUs are for runs
                 job = prepare(on_cpu, load(on_cpu), folder.run(cell.name).path)
                 if isinstance(job, Run):
-                    # A worker holds the data as loaded, and again in the order of the clients.
-                    held = 2 * data.x_train.nbytes + data.x_test.nbytes
-                    most = max(most, _most_bytes(job.plan, group, problems) + held)
+                    needs = (
+                        _run_bytes(job.plan, alike[-1].experiment, roster)
+                        for alike, roster in rosters
+                        if alike[-1].name not in problems
+                    )
+                    most = max(most, *needs)
                     break
                 problems[cell.name] = job
     if not folder.begun():  # Its finished runs may be the ones that use a key.
@@ -172,31 +182,9 @@ def survey(
     return problems, most
 
 
-def _most_bytes(built: Plan, cells: list[Cell], problems: Mapping[str, Outcome]) -> float:
-    """Return the most memory that one of the cells needs, which have the `built` one's model."""
-    plan, sites, most = copy.copy(built), len(built.data.sites or ()) or None, 0.0
-    kinds = {
-        cell.experiment.pick("roster"): cell.experiment
-        for cell in cells
-        if cell.name not in problems
-    }
-    for experiment in kinds.values():
-        plan.experiment, plan.roster = alone(experiment), Roster.of(experiment, sites)
-        most = max(most, memory.run_bytes(plan))
-    return most
-
-
-def _check_rosters(cells: list[Cell], sites: int | None) -> Mapping[str, Outcome]:
-    verdicts: dict[tuple, Outcome | None] = {}
-    problems = {}
-    for cell in cells:
-        key = cell.experiment.pick("roster")
-        if key not in verdicts:
-            try:
-                Roster.of(cell.experiment, sites)
-                verdicts[key] = None
-            except InputError as error:
-                verdicts[key] = failure(error, "impossible")
-        if verdict := verdicts[key]:
-            problems[cell.name] = verdict
-    return problems
+def _run_bytes(built: Plan, experiment: Experiment, roster: Roster) -> float:
+    """Return the memory that a worker needs for a run with the data and the model of `built`."""
+    plan = copy.copy(built)
+    plan.experiment, plan.roster = in_one_process(experiment), roster
+    # It holds the training rows as loaded, and again in the order of the clients.
+    return memory.run_bytes(plan) + 2 * plan.data.x_train.nbytes + plan.data.x_test.nbytes

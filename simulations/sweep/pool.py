@@ -23,11 +23,11 @@ _POLL_SECONDS = 1.0
 
 
 @dataclass
-class _Seat:
-    """An actor and its call under way: `ready` while it has no cell, and else `run`."""
+class _Actor:
+    """A worker and its pending call: `ready` until it gets its first cell, and then `run`."""
 
     slot: Slot
-    actor: Any
+    handle: Any
     call: Any
     cell: Cell | None = None
     poll: Any = None
@@ -46,8 +46,8 @@ class Pool:
     on_end: Callable[[Cell, Outcome], None]
 
     def run(self, cells: list[Cell], run_bytes: float) -> None:
-        self._queue, self._seats = deque(cells), list[_Seat]()
-        self._deaths: Counter[str | None] = Counter()
+        self._queue, self._actors = deque(cells), list[_Actor]()
+        self._deaths: Counter[str | None] = Counter()  # by cell; None: while starting
         self._shipped: tuple[tuple, Any] | None = None
         with ray_session(self.settings.ray_address):
             placement = place(
@@ -58,51 +58,55 @@ class Pool:
             )
             # A Ray that the caller has started may span machines as well.
             self._copies = bool(self.settings.ray_address) or len(ray.nodes()) > 1
-            self._kind: Any = ray.remote(Worker)
+            self._remote: Any = ray.remote(Worker)
             with reserved(placement) as slots:
                 self._most_deaths = _ATTEMPTS * len(slots)
                 try:
                     for slot in slots:
-                        self._hire(slot)
-                    while self._queue or any(seat.cell for seat in self._seats):
+                        self._start(slot)
+                    while self._queue or any(actor.cell for actor in self._actors):
                         self._step()
                 finally:
                     self._shipped = None
-                    for seat in self._seats:
-                        ray.kill(seat.actor)
+                    for actor in self._actors:
+                        ray.kill(actor.handle)
 
-    def _hire(self, slot: Slot) -> None:
-        kind = self._kind.options(**slot.options(), max_concurrency=2)  # one thread answers polls
-        actor = kind.remote(max(1, int(slot.placement.cpus)))
-        self._seats.append(_Seat(slot, actor, actor.ready.remote()))
+    def _start(self, slot: Slot) -> None:
+        kind = self._remote.options(**slot.options(), max_concurrency=2)  # one thread answers polls
+        handle = kind.remote(max(1, int(slot.placement.cpus)))
+        self._actors.append(_Actor(slot, handle, handle.ready.remote()))
 
     def _step(self) -> None:
-        calls = [call for seat in self._seats for call in (seat.call, seat.poll) if call]
+        calls = [call for actor in self._actors for call in (actor.call, actor.poll) if call]
         done, _ = ray.wait(calls, timeout=_POLL_SECONDS)
-        if not done and not any(seat.cell for seat in self._seats):
-            require_any([seat.slot for seat in self._seats])
-        for seat in list(self._seats):
+        if not done and not any(actor.cell for actor in self._actors):
+            require_any([actor.slot for actor in self._actors])
+        for actor in list(self._actors):
             try:
-                if seat.call in done:
-                    self._finish(seat, ray.get(seat.call))
-                elif seat.cell and seat.poll in done:
-                    (round_, files), seat.poll = ray.get(seat.poll), None
-                    self._store(seat.cell, files)
-                    self.on_round(seat.cell, round_)
-                elif seat.cell and not seat.poll and time.monotonic() > seat.polled + _POLL_SECONDS:
-                    seat.poll, seat.polled = seat.actor.poll.remote(), time.monotonic()
+                if actor.call in done:
+                    self._finish(actor, ray.get(actor.call))
+                elif actor.cell and actor.poll in done:
+                    (round_, files), actor.poll = ray.get(actor.poll), None
+                    self._store(actor.cell, files)
+                    self.on_round(actor.cell, round_)
+                elif (
+                    actor.cell
+                    and not actor.poll
+                    and time.monotonic() > actor.polled + _POLL_SECONDS
+                ):
+                    actor.poll, actor.polled = actor.handle.poll.remote(), time.monotonic()
             except RayError as error:
-                self._replace(seat, error)
+                self._replace(actor, error)
 
-    def _finish(self, seat: _Seat, reply: tuple[Outcome, Files | None] | None) -> None:
-        cell, seat.cell, seat.poll = seat.cell, None, None
-        self._give_next(seat)
+    def _finish(self, actor: _Actor, reply: tuple[Outcome, Files | None] | None) -> None:
+        cell, actor.cell, actor.poll = actor.cell, None, None
+        self._give_next(actor)
         if cell and reply:
             self._store(cell, reply[1])
             self.on_end(cell, reply[0])
         self._deaths[None] = 0
 
-    def _give_next(self, seat: _Seat) -> None:
+    def _give_next(self, actor: _Actor) -> None:
         while self._queue:
             cell = self._queue.popleft()
             experiment, path = cell.experiment, self.folder.run(cell.name).path
@@ -116,25 +120,25 @@ class Pool:
                 experiment = experiment.model_copy(update={"device": "cuda"})
             place = read_files(path) if self._copies else path
             code = self.code[cell.name]
-            seat.call = seat.actor.run.remote(experiment, [self._shipped[1]], place, code)
-            seat.cell, seat.polled = cell, time.monotonic()
+            actor.call = actor.handle.run.remote(experiment, [self._shipped[1]], place, code)
+            actor.cell, actor.polled = cell, time.monotonic()
             return
-        self._dismiss(seat)
-        seat.slot.release()
+        self._stop(actor)
+        actor.slot.release()
 
-    def _dismiss(self, seat: _Seat) -> None:
-        self._seats.remove(seat)
-        ray.kill(seat.actor)
+    def _stop(self, actor: _Actor) -> None:
+        self._actors.remove(actor)
+        ray.kill(actor.handle)
 
     def _store(self, cell: Cell, files: Files | None) -> None:
         if files:
             with locked(path := self.folder.run(cell.name).path):
                 write_files(path, files)
 
-    def _replace(self, seat: _Seat, error: RayError) -> None:
+    def _replace(self, actor: _Actor, error: RayError) -> None:
         """Try a dead actor's cell once more, from its last checkpoint."""
-        self._dismiss(seat)
-        cell, cause = seat.cell, str(error).strip().splitlines()[-1]
+        self._stop(actor)
+        cell, cause = actor.cell, str(error).strip().splitlines()[-1]
         self._deaths[cell.name if cell else None] += 1
         if cell is None:
             if self._deaths[None] > self._most_deaths:
@@ -146,6 +150,6 @@ class Pool:
         else:
             self.on_end(cell, failure(f"Its worker died {_ATTEMPTS} times. {cause}"))
         if self._queue:
-            self._hire(seat.slot)
+            self._start(actor.slot)
         else:
-            seat.slot.release()
+            actor.slot.release()

@@ -9,10 +9,11 @@ from pathlib import Path
 from fl_robust.errors import InputError
 from simulations.config import split_reference
 from simulations.storage.files import locked
-from simulations.storage.run_folder import CODE
+from simulations.storage.folders import unusable
+from simulations.storage.identity import CODE
+from simulations.storage.run_folder import CHECKPOINT, ENDED, MODEL
 from simulations.storage.sweep_file import Cell, Sweep
 from simulations.storage.sweep_folder import (
-    ENDED,
     REPORT,
     Outcome,
     Row,
@@ -27,12 +28,12 @@ _SAVE_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Progress:
-    """How far this sitting is. `total` counts the runs that it set out to do."""
+    """The progress of one `run_sweep` call. `total` leaves out runs that had already ended."""
 
     done: int
     total: int
     share: float
-    """The part of the work that is done, with the rounds of the runs under way."""
+    """The share of all rounds that is done, including those of the runs under way."""
     seconds_left: float | None
     cell: Cell | None = None
     """The cell that has just ended, if one has."""
@@ -47,34 +48,36 @@ def run_sweep(
     report: bool = False,
 ) -> list[Row]:
     """Run what is left of `sweep` in the folder `out`, and return the rows of `results.csv`."""
-    sitting = _Sitting(sweep, out, on_progress)
-    folder = sitting.folder
-    if folder.manifest() is None:  # the lock would make a folder even for a mistake
-        sitting.plan()
+    job = _SweepRun(sweep, out, on_progress)
+    folder = job.folder
+    if folder.manifest() is None:  # check first: locking would create the folder
+        job.plan()
     with locked(folder.path):
         if folder.manifest():
-            sitting.plan()
+            job.plan()
             folder.set_aside(sweep)
-        sitting.save()
+        job.save()
         try:
-            sitting.run()
+            job.run()
         finally:
-            sitting.save()
+            job.save()
         if report:
             from simulations.report import write_sweep_report
 
             write_sweep_report(folder.path)
-    return rows_of(sweep, sitting.outcomes)
+    return rows_of(sweep, job.outcomes)
 
 
 def preview_sweep(sweep: Sweep, out: Path | str | None = None) -> list[Row]:
     """Make all of a sweep's checks, and write nothing. The rows that would run are `pending`."""
-    sitting = _Sitting(sweep, out, None)
-    sitting.plan()
-    return rows_of(sweep, sitting.outcomes)
+    job = _SweepRun(sweep, out, None)
+    job.plan()
+    return rows_of(sweep, job.outcomes)
 
 
-class _Sitting:
+class _SweepRun:
+    """One call's work on a sweep: `plan` finds the cells that are left, and `run` runs them."""
+
     def __init__(
         self, sweep: Sweep, out: Path | str | None, on_progress: Callable[[Progress], None] | None
     ) -> None:
@@ -86,8 +89,8 @@ class _Sitting:
     def plan(self) -> None:
         """Find the cells to run. A mistake is raised here, before anything is written."""
         sweep, folder = self.sweep, self.folder
-        if objection := folder.objection(sweep):
-            raise InputError(f"{objection} Choose another --out.")
+        if conflict := folder.conflict(sweep):
+            raise unusable(conflict)
         self.outcomes = folder.outcomes(sweep)
         known, now = (folder.manifest() or {}).get("sources", {}), stamps(sweep.cells)
         touched = {path for path in now if known.get(path, now[path]) != now[path]}
@@ -95,7 +98,8 @@ class _Sitting:
         # What a function reads or imports shows only in the data that it returns.
         touched |= {r[0] for cell in sweep.cells if (r := split_reference(cell.experiment.data))}
         own_code = any(CODE in outcome for outcome in self.outcomes.values())
-        self.outcomes |= {name: {"status": "pending"} for name in folder.lost_models(sweep.cells)}
+        lost_model = folder.runs_with(CHECKPOINT) - folder.runs_with(MODEL)  # resuming restores it
+        self.outcomes |= {name: {"status": "pending"} for name in lost_model & self.outcomes.keys()}
         left = [cell for cell in sweep.cells if self.outcomes[cell.name]["status"] not in ENDED]
         idle = all(self.outcomes[cell.name]["status"] == "impossible" for cell in left)
         if idle and not (touched or own_code):
@@ -112,7 +116,7 @@ class _Sitting:
         checks.check_names(sweep.cells)
         checks.check_code(folder, sweep.cells)
         checks.check_unchanged(folder, touched, self.load)
-        problems, self.run_bytes = checks.survey(folder, left, self.load)
+        problems, self.run_bytes = checks.check_feasible(folder, left, self.load)
         self.outcomes |= {cell.name: {"status": "pending"} for cell in left} | problems
         self._check_possible(problems)
         self.todo = checks.in_order(cell for cell in left if cell.name not in problems)
@@ -129,7 +133,7 @@ class _Sitting:
                     )
 
     def _check_possible(self, problems: dict[str, Outcome]) -> None:
-        """A model with which no cell can run is a mistake, and so is a sweep without any."""
+        """Refuse the sweep if none of the cells of some model can run."""
         usable = {cell.experiment.model for cell in self.sweep.cells if cell.name not in problems}
         for cell in self.sweep.cells:
             if cell.experiment.model not in usable:
@@ -143,13 +147,13 @@ class _Sitting:
     def run(self) -> None:
         if not self.todo:
             return
-        self.folder.clear_false_starts(self.todo)
+        self.folder.reset_unsaved(self.todo)
         self._rounds = sum(cell.experiment.rounds for cell in self.todo)
         self._ended = self._rounds_ended = 0
         self._under_way: dict[str, int] = {}
         self._first: tuple[float, float] | None = None
-        self._told = 0.0
-        self._tell()
+        self._reported = 0.0
+        self._report_progress()
         settings = self.sweep.base
         if settings.ray_address or (len(self.todo) > 1 and settings.workers != 1):
             from simulations.sweep.pool import Pool
@@ -176,8 +180,8 @@ class _Sitting:
 
     def _on_round(self, cell: Cell, round_: int) -> None:
         self._under_way[cell.name] = round_
-        if time.monotonic() > self._told + 0.25:
-            self._tell()
+        if time.monotonic() > self._reported + 0.25:
+            self._report_progress()
 
     def _on_end(self, cell: Cell, outcome: Outcome) -> None:
         self.outcomes[cell.name], self._unsaved = outcome, True
@@ -187,12 +191,12 @@ class _Sitting:
         if ((path := self.folder.run(cell.name).path) / REPORT).exists():
             from simulations.report import write_run_report
 
-            write_run_report(path)  # it shows a shorter run
-        self._tell(cell, outcome)
+            write_run_report(path)  # the page was written when the run was shorter
+        self._report_progress(cell, outcome)
 
-    def _tell(self, cell: Cell | None = None, outcome: Outcome | None = None) -> None:
-        """Save if that is due, and report. The pace leaves out the time before the first work."""
-        self._told = now = time.monotonic()
+    def _report_progress(self, cell: Cell | None = None, outcome: Outcome | None = None) -> None:
+        """Save if that is due, and call `on_progress`. The estimate leaves out start-up time."""
+        self._reported = now = time.monotonic()
         if self._unsaved and now > self._due:
             self.save()
         share = (self._rounds_ended + sum(self._under_way.values())) / self._rounds

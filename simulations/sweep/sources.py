@@ -1,4 +1,4 @@
-"""The user's files behind a sweep, and whether they have changed under its finished runs."""
+"""The user's files behind a sweep, and a cheap way to notice that they may have changed."""
 
 import hashlib
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ def files_of(experiment: Experiment) -> list[str]:
 
 
 def stamps(cells: Iterable[Cell]) -> dict[str, str]:
-    """Return a digest of each source's sizes and times, which takes no reading of it."""
+    """Return a digest of each source's file sizes and modification times. No file is read."""
     paths = dict.fromkeys(path for cell in cells for path in files_of(cell.experiment))
     return {path: _stamp(Path(path)) for path in paths if Path(path).exists()}
 

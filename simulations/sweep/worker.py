@@ -1,22 +1,21 @@
 """One cell's run, in this process or in a Ray actor that serves many in turn."""
 
 import json
-import shutil
 import tempfile
-import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from fl_robust.errors import InputError
+from fl_robust.errors import InputError, describe_error
 from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.splitter import Splitter
 from simulations.experiment.building import choose_device
 from simulations.experiment.memory import TooLarge
 from simulations.runner import Run
-from simulations.storage.files import replacing, write_json
+from simulations.storage.files import write_bytes, write_json
 from simulations.storage.fingerprints import check_copies
 from simulations.storage.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY
 from simulations.storage.sweep_folder import Outcome
@@ -24,15 +23,15 @@ from simulations.storage.sweep_folder import Outcome
 Files = dict[str, bytes]
 
 
-def alone(experiment: Experiment) -> Experiment:
-    """Return the experiment as one process runs it. The sweep's `workers` count runs."""
+def in_one_process(experiment: Experiment) -> Experiment:
+    """Put an experiment on the local engine. In a sweep, `workers` counts runs, not clients."""
     return experiment.model_copy(update={"engine": "local", "workers": None, "ray_address": None})
 
 
 def prepare(
     experiment: Experiment, data: Data, path: Path, splitter: Splitter | None = None
 ) -> Run | Outcome:
-    """Return the run, checked and ready, or else why there is none."""
+    """Return the run, checked and ready, or else the outcome that says why it cannot run."""
     for _, file, _ in experiment.code_files():
         if not file.is_file():
             return failure(f"There is no file {file}. Each machine needs it at that path.")
@@ -41,13 +40,11 @@ def prepare(
     except InputError as error:
         return failure(error)
     try:
-        return Run.of(alone(experiment), path, data=data, splitter=splitter)
-    except TooLarge as error:
-        return failure(error)
-    except InputError as error:
-        return failure(error, "impossible")
+        return Run.of(in_one_process(experiment), path, data=data, splitter=splitter)
     except (Exception, SystemExit) as error:
-        return failure(error)
+        # A run that is too large for this machine may succeed on another.
+        impossible = isinstance(error, InputError) and not isinstance(error, TooLarge)
+        return failure(error, "impossible" if impossible else "failed")
 
 
 def run_cell(
@@ -58,9 +55,9 @@ def run_cell(
     splitter: Splitter,
     code: dict[str, str],
 ) -> Outcome:
-    """Run or resume one cell, with the user's `code` as the sweep found it.
+    """Run or resume one cell. An error is returned as its outcome, and not raised.
 
-    Whatever goes wrong in it is its outcome, and is not raised.
+    `code` holds the digests that the user's files had when the sweep started.
     """
     job = prepare(experiment, data, path, splitter)
     if not isinstance(job, Run):
@@ -74,10 +71,7 @@ def run_cell(
 
 def failure(cause: BaseException | str, status: str = "failed") -> Outcome:
     """Return the outcome of a cell that gave no result, with its reason on one line."""
-    reason = str(cause)
-    if isinstance(cause, BaseException) and not isinstance(cause, InputError):
-        place = traceback.extract_tb(cause.__traceback__)[-1]
-        reason = f"{type(cause).__name__}: {cause} ({place.filename}, line {place.lineno})"
+    reason = cause if isinstance(cause, str) else describe_error(cause)
     return {"status": status, "reason": " ".join(reason.split())}
 
 
@@ -87,23 +81,21 @@ def read_files(path: Path) -> Files:
 
 
 def write_files(path: Path, files: Files) -> None:
-    """Write a run's files in an order after any part of which the run can go on."""
+    """Write a run's files in an order that lets it resume, wherever the writing is cut short."""
     if SUMMARY in files:
         write_json(path / SUMMARY, json.loads(files[SUMMARY]) | {"status": "unfinished"})
     order = {EXPERIMENT: 0, CHECKPOINT: 2, MODEL: 3, SUMMARY: 4}
     for name in sorted(files, key=lambda name: order.get(name, 1)):
-        with replacing(path / Path(name).name) as temporary:
-            temporary.write_bytes(files[name])
+        write_bytes(path / Path(name).name, files[name])
 
 
 class Worker:
-    """Runs cells in turn, and keeps the last data and split. `poll` is called meanwhile."""
+    """A Ray actor that runs cells in turn, reusing its data. A second thread answers `poll`."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._round = threads, 0
         self._data: tuple[object, Data] | None = None
         self._splitter = Splitter()
-        self._scratch: Path | None = None
         self._saved: Files | None = None
         self._checkpoint: int | None = None
 
@@ -113,7 +105,7 @@ class Worker:
     def run(
         self, experiment: Experiment, shipped: list, place: Path | Files, code: dict[str, str]
     ) -> tuple[Outcome, Files | None]:
-        """Run a cell in the driver's own folder, or from a copy of its files, which then return.
+        """Run a cell in its folder or, on another machine, in a copy whose files are returned.
 
         `shipped` holds the data's reference in a list, so that Ray fetches it only when asked.
         """
@@ -127,27 +119,26 @@ class Worker:
             self._data = shipped[0].hex(), ray.get(shipped[0])
         data = self._data[1]
         if isinstance(place, Path):
-            return run_cell(experiment, data, place, self._note, self._splitter, code), None
-        self._scratch = Path(tempfile.mkdtemp(prefix="fl-robust-"))
-        try:
-            write_files(self._scratch, place)
-            self._checkpoint = self._checkpoint_time()
-            outcome = run_cell(experiment, data, self._scratch, self._note, self._splitter, code)
-            return outcome, read_files(self._scratch)
-        finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-            self._scratch = self._saved = None
+            return run_cell(experiment, data, place, self._on_round, self._splitter, code), None
+        with tempfile.TemporaryDirectory(prefix="fl-robust-", ignore_cleanup_errors=True) as folder:
+            write_files(copy := Path(folder), place)
+            self._checkpoint = _checkpoint_time(copy)
+            outcome = run_cell(
+                experiment, data, copy, partial(self._on_round, copy=copy), self._splitter, code
+            )
+            self._saved = None
+            return outcome, read_files(copy)
 
     def poll(self) -> tuple[int, Files | None]:
         """Return the round, and a copied run's files if it has a checkpoint not yet fetched."""
         saved, self._saved = self._saved, None
         return self._round, saved
 
-    def _note(self, round_: int) -> None:
+    def _on_round(self, round_: int, copy: Path | None = None) -> None:
         self._round = round_
-        if self._scratch and (time := self._checkpoint_time()) != self._checkpoint:
-            self._checkpoint, self._saved = time, read_files(self._scratch)
+        if copy and (time := _checkpoint_time(copy)) != self._checkpoint:
+            self._checkpoint, self._saved = time, read_files(copy)
 
-    def _checkpoint_time(self) -> int | None:
-        path = self._scratch and self._scratch / CHECKPOINT
-        return path.stat().st_mtime_ns if path and path.exists() else None
+
+def _checkpoint_time(folder: Path) -> int | None:
+    return (folder / CHECKPOINT).stat().st_mtime_ns if (folder / CHECKPOINT).exists() else None
