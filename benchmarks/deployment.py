@@ -23,12 +23,13 @@ import torch
 
 from simulations.config import Experiment
 from simulations.deploy.federation import LOOPBACK, ServerFolder, create
-from simulations.deploy.local import LocalDeployment
+from simulations.deploy.local import LocalSites
 from simulations.deploy.processes import free_port, listening, running
 from simulations.deploy.runtime import register
 from simulations.deploy.server import Endpoint
 from simulations.engines.processes import no_processes_left
 from simulations.experiment.plan import Plan
+from simulations.runner import Run
 
 PROJECT = """
 [project]
@@ -94,7 +95,7 @@ def main(grid, context):
 
 def ours(experiment: Experiment, folder: Path) -> list[float]:
     times: list[float] = []
-    job = LocalDeployment(experiment, folder, say=lambda line: None)
+    job = Run(LocalSites(experiment, say=lambda line: None), folder)
     summary = job.execute(on_round=lambda *_: times.append(time.monotonic()), report=False)
     assert summary["refused_replies"] == 0
     return times[:-1]  # the last one follows a checkpoint and the final scores

@@ -39,8 +39,8 @@ def median_round(step, device="cpu", seconds=4.0, warm_up=3):
 
 
 def ours(run):
-    with run.engine() as (grid, rows):
-        return median_round(run.loop(grid, rows).train_round, run.plan.device.type, warm_up=5)
+    with run.started() as loop:
+        return median_round(loop.train_round, run.plan.device.type, warm_up=5)
 
 
 def byzfl(run, model, attack, own_loader=False):

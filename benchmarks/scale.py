@@ -42,8 +42,7 @@ def stages(place, folder):
     )
     run.execute(report=False)
     timed("report", lambda: write_run_report(folder))
-    with run.engine() as engine:
-        loop = run.loop(*engine)
+    with run.started() as loop:
         timed("evaluation", lambda: loop.evaluate(loop.model, final=False))
         timed("last evaluation", lambda: loop.evaluate(loop.model, final=True))
         timed("checkpoint", loop.checkpoint)

@@ -1,13 +1,10 @@
-"""The one `ClientApp` behind every engine."""
+"""A `ClientApp` for our clients."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
-
-from clients.request import Request, remember
-from fl_robust import wire
 
 
 class Client(Protocol):
@@ -31,15 +28,5 @@ def make_client_app(
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
         return client_for(context).evaluate(message, context)
-
-    @app.query(wire.EXPORT_MEMORY.removeprefix("query."))
-    def export_memory(message: Message, context: Context) -> Message:
-        stored = context.state.get(wire.MEMORY)
-        return Message(RecordDict({wire.ARRAYS: stored} if stored else {}), reply_to=message)
-
-    @app.query(wire.RESTORE_MEMORY.removeprefix("query."))
-    def restore_memory(message: Message, context: Context) -> Message:
-        remember(context, Request.read(message).model[0])
-        return Message(RecordDict(), reply_to=message)
 
     return app

@@ -1,6 +1,5 @@
 """One client class for each attack."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -9,8 +8,8 @@ from flwr.app import Context, Error, Message
 from torch import Tensor
 
 from clients.honest import HonestClient
-from clients.request import Task, recall, remember
-from fl_robust import Aggregator, InputError, make_attack
+from clients.request import Task
+from fl_robust import Aggregator, InputError, make_attack, wire
 from fl_robust.layout import Parts
 from fl_robust.spec import Call
 
@@ -65,10 +64,13 @@ class ByzantineClient:
                 "keywords, or use ByzantineClient."
             )
         self.draws = max(2, draws) if self.attack.omniscient else 1
-        if own is not None and self.attack.flips_labels:
-            own = copy.copy(own)
-            own.y = self.attack.relabel(own.y, classes or int(own.y.max()) + 1)
-        self._own = own
+        self._own = self._clean = own
+        if own is not None and self.attack.poisons:
+            if not classes and (self.attack.flips_labels or not own.y.is_floating_point()):
+                classes = int(own.y.max()) + 1
+            # Copies, since an attack may write to them, and other clients may share the rows.
+            x = own.x if self.attack.flips_labels else own.x.clone()
+            self._own = own.with_rows(*self.attack.poison(x, own.y.clone(), classes))
 
     @staticmethod
     def class_for(name: str) -> type["ByzantineClient"]:
@@ -82,36 +84,42 @@ class ByzantineClient:
             raise InputError("A Byzantine client on its own needs data: give it an HonestClient.")
         return self._own
 
-    def collude(self, honest: Tensor, *, round: int, count: int, ids: Sequence[int]) -> Tensor:
-        """Return the updates of `count` attackers who see those of the honest clients `ids`."""
-        self.attack.check_on_updates()
-        return self.attack.craft(honest, round=round, count=count, ids=ids)
+    def collude(self, honest: Tensor, *, own: Tensor | None = None, **known: Any) -> Tensor:
+        """Return the updates of attackers who see the honest ones. The keywords are `craft`'s."""
+        if own is None:
+            self.attack.check_on_updates()
+        return self.attack.craft(honest, own=own, **known)
 
     def train(self, message: Message, context: Context) -> Message:
-        """Handle a training message, alone."""
-        own = self.own
-        request = own.read(message)
-        if self.attack.is_silent(request.round):
+        """Handle a training message, without seeing any other node's update."""
+        if self.attack.is_silent(wire.config_in(message.content).get(wire.ROUND, 0)):
             return silence(message)
-        momentum = recall(context, request.model[0])
-        answer = self.answer(request, momentum)
-        if own.training.momentum:
-            remember(context, momentum)
-        return request.reply(answer, own.metrics)
+        return self.own.train(message, context, self.answer)
 
     def answer(self, task: Task, momentum: Tensor) -> Parts:
-        """Return a lone attacker's reply, and advance its honest `momentum` in place."""
-        own = self.own
-        answers = [own.answer(task, momentum.clone(), draw) for draw in range(1, self.draws)]
+        """Return a lone attacker's reply, and advance its own `momentum` in place."""
+        own, clean = self.own, self._clean or self.own
+        answers = [clean.answer(task, momentum.clone(), draw) for draw in range(1, self.draws)]
         answers.append(own.answer(task, momentum))
         return self.forge(task, answers, own.index)
 
-    def forge(self, request: Task, answers: Sequence[Parts], index: int) -> Parts:
-        """Return what the lone attacker `index` sends, given `draws` honest answers of its own."""
-        updates = request.update_in(torch.stack([answer[0] for answer in answers]))
-        ids = None if self.attack.omniscient else [index]
-        update = self.attack.craft(updates, round=request.round, count=1, ids=ids)[0]
-        return (request.answer_for(update), *answers[-1][1:])
+    def forge(self, task: Task, answers: Sequence[Parts], index: int) -> Parts:
+        """Return what the lone attacker `index` sends, given `draws` answers of its own."""
+        attack, own = self.attack, None
+        updates = task.update_in(torch.stack([answer[0] for answer in answers]))
+        if attack.omniscient and attack.poisons:  # only the last comes from the poisoned rows
+            updates, own = updates[:-1], updates[-1:]
+        update = attack.craft(
+            updates,
+            round=task.round,
+            count=1,
+            ids=None if attack.omniscient else [index],
+            own=own,
+            layout=task.layout,
+            model=task.model[0],
+            reference=updates.mean(0) if attack.adaptive else None,  # its guess at the server's
+        )
+        return (task.answer_for(update[0]), *answers[-1][1:])
 
     def evaluate(self, message: Message, context: Context) -> Message:
         """Handle an evaluation message."""

@@ -1,5 +1,7 @@
 """The client that does what it is asked."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -64,18 +66,29 @@ class HonestClient:
         self.metrics = MetricRecord({"num-examples": len(x)})
         self._epoch: Epoch | None = None
 
+    def with_rows(self, x: Tensor, y: Tensor) -> "HonestClient":
+        """Return a copy of this client that trains on other rows."""
+        other = copy.copy(self)
+        HonestClient.__init__(other, self.learner, x, y, index=self.index, training=self.training)
+        return other
+
     def read(self, message: Message) -> Request:
         """Return the request in a message, with this client's own buffers told apart."""
-        return Request.read(message, self.learner.device, self.learner.buffers)
+        return Request.read(message.content, self.learner.device, self.learner.buffers)
 
-    def train(self, message: Message, context: Context) -> Message:
-        """Handle a training message."""
+    def train(
+        self,
+        message: Message,
+        context: Context,
+        answer: Callable[[Task, Tensor], Parts] | None = None,
+    ) -> Message:
+        """Handle a training message. A Byzantine client gives its own `answer` method."""
         request = self.read(message)
         momentum = recall(context, request.model[0])
-        answer = self.answer(request, momentum)
+        parts = (answer or self.answer)(request, momentum)
         if self.training.momentum:
             remember(context, momentum)
-        return request.reply(answer, self.metrics)
+        return Message(request.reply(parts, self.metrics), reply_to=message)
 
     def evaluate(self, message: Message, context: Context) -> Message:
         """Handle an evaluation message: the loss and accuracy on this client's rows."""

@@ -9,7 +9,7 @@ import torch
 from flwr.app import Context, Message, MessageType
 
 from clients.byzantine import ByzantineClient, silence
-from clients.request import Task, config_in
+from clients.request import Task
 from fl_robust import InputError, wire
 
 Handler = Callable[[Message, Context], Message]
@@ -33,11 +33,10 @@ def byzantine_mod(
         nodes = frozenset(nodes)
         options.setdefault("f", max(1, len(nodes)))
     attacker = ByzantineClient(None, attack, draws=draws, **options)
-    if attacker.attack.flips_labels:
+    if attacker.attack.poisons:
         raise InputError(
-            f"A mod cannot reach your labels, as {attack} must. Flip them in your app."
+            f"A mod cannot reach your labels or rows, as {attack} must. Change them in your app."
         )
-
     if attacker.attack.innermost().name == "mimic":
         raise InputError("A node with this mod sees no other's update, so it has none to mimic.")
 
@@ -48,7 +47,7 @@ def byzantine_mod(
         chosen = nodes(context) if callable(nodes) else place in nodes
         if not chosen or message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
             return call_next(message, context)
-        config = config_in(message)
+        config = wire.config_in(message.content)
         if attacker.attack.is_silent(config.get(wire.ROUND, 0)):
             return silence(message)
         records = []

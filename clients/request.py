@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, MetricRecord, RecordDict
 from torch import Tensor
 
 from fl_robust import wire
@@ -20,11 +21,11 @@ class Task:
     layout: Layout
     model: Parts
 
-    @property
+    @cached_property
     def round(self) -> int:
         return self.config.get(wire.ROUND, 0)
 
-    @property
+    @cached_property
     def wants_gradient(self) -> bool:
         """Whether the server steps, as `RobustSGD` does, rather than averaging weights."""
         return self.config.get(wire.WANTS_GRADIENT, False)
@@ -40,19 +41,18 @@ class Task:
 
 @dataclass(frozen=True)
 class Request(Task):
-    """A task that came in a message."""
+    """A task with the record that it came in, under the name `key`."""
 
-    message: Message
     key: str
     arrays: ArrayRecord
 
     @classmethod
     def read(
-        cls, message: Message, device: torch.device | None = None, buffers: Collection[str] = ()
+        cls, content: RecordDict, device: torch.device | None = None, buffers: Collection[str] = ()
     ) -> "Request":
         """`buffers` are the client's own. A server that takes gradients names them itself."""
-        key, arrays = wire.only_arrays(message.content)
-        config = config_in(message)
+        key, arrays = wire.only_arrays(content)
+        config = wire.config_in(content)
         if isinstance(arrays, wire.TensorRecord):
             layout = arrays.layout
         elif config.get(wire.WANTS_GRADIENT):
@@ -62,30 +62,19 @@ class Request(Task):
         model = wire.read(arrays, layout)
         if device is not None and model[0].device != device:
             model = tuple(part.to(device) for part in model)
-        return cls(config, layout, model, message, key, arrays)
+        return cls(config, layout, model, key, arrays)
 
-    def reply(
-        self, parts: Parts, metrics: MetricRecord | None = None, *, to: Message | None = None
-    ) -> Message:
-        """Answer this request, or another message `to` with the same content."""
-        content = RecordDict()
-        content[self.key] = wire.write(self.layout, parts, like=self.arrays)
-        # Flower's own strategies need a size. Only ours send tensors, and they ignore it.
-        if metrics is not None and not isinstance(self.arrays, wire.TensorRecord):
-            content[wire.METRICS] = metrics
-        return Message(content, reply_to=to or self.message)
-
-
-def config_in(message: Message) -> Any:
-    """Return a request's settings, whatever the key of their record."""
-    return next((r for r in message.content.values() if type(r) is ConfigRecord), {})
+    def reply(self, parts: Parts, metrics: MetricRecord | None = None) -> RecordDict:
+        """Return the content of a reply that holds `parts`."""
+        content = RecordDict({self.key: wire.write(self.layout, parts)})
+        if metrics is not None:  # Flower's own strategies need a size
+            content[wire.METRICS] = MetricRecord(dict(metrics))
+        return content
 
 
 def recall(context: Context, like: Tensor) -> Tensor:
     """Return the node's momentum, at first zero. Change it in place, then `remember` it."""
-    stored = context.state.get(wire.MEMORY)
-    if isinstance(stored, wire.TensorRecord):
-        return stored.parts[0]
+    stored = context.state.get(wire.MOMENTUM)
     if isinstance(stored, ArrayRecord):
         return wire.read(stored, wire.vector_layout(like))[0].to(like.device)
     return torch.zeros_like(like)
@@ -93,8 +82,8 @@ def recall(context: Context, like: Tensor) -> Tensor:
 
 def remember(context: Context, momentum: Tensor) -> None:
     """Keep `momentum` for the node's next round."""
-    stored = context.state.get(wire.MEMORY)
+    stored = context.state.get(wire.MOMENTUM)
     if not isinstance(stored, wire.TensorRecord):
-        context.state[wire.MEMORY] = wire.write(wire.vector_layout(momentum), (momentum,))
+        context.state[wire.MOMENTUM] = wire.write(wire.vector_layout(momentum), (momentum,))
     elif stored.parts[0] is not momentum:
         stored.parts[0].copy_(momentum)

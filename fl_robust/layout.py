@@ -83,11 +83,15 @@ class Layout:
         self.variances = tuple(slot for slot in slots if slot.name.endswith(_VARIANCES))
 
     @classmethod
-    def of_module(cls, module: nn.Module) -> "Layout":
-        """Lay out a module: tied tensors once, frozen ones as buffers, half precision widened."""
+    def of_module(cls, module: nn.Module, constants: Collection[str] = ()) -> "Layout":
+        """Lay out a module without its `constants`. Tied tensors count once.
+
+        Other frozen tensors are buffers, and half precision is widened.
+        """
         unique: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in module.state_dict(keep_vars=True).items():
-            unique.setdefault(id(tensor), (name, tensor))
+            if name not in constants:
+                unique.setdefault(id(tensor), (name, tensor))
         return cls(
             ((name, t.shape, _widened(t.dtype)) for name, t in unique.values()),
             [name for name, t in unique.values() if not t.requires_grad],

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from torch import Tensor
 
 from fl_robust.errors import InputError
@@ -21,11 +21,8 @@ ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, LR, WANTS_GRADIENT, BUFFERS = "server-round", "lr", "wants-gradient", "buffers"
 """Keys of a request's config."""
 
-MEMORY = "fl-robust.momentum"
+MOMENTUM = "fl-robust.momentum"
 """The key of a client's momentum in its `Context.state`."""
-
-EXPORT_MEMORY, RESTORE_MEMORY = "query.export_memory", "query.restore_memory"
-"""Message types by which a checkpoint takes a client's momentum, and gives it back."""
 
 Form = tuple[tuple[str, tuple[int, ...], str], ...]
 """The name, shape and dtype of each of a record's arrays."""
@@ -46,7 +43,7 @@ class TensorRecord(ArrayRecord):
     """A read-only `ArrayRecord` that holds a model's parts, uncopied and on their device.
 
     It is for Grids that stay in this process or carry tensors themselves. Flower's own
-    transport needs plain records, so strategies and clients answer each kind with that kind.
+    transport needs plain records.
     """
 
     layout: Layout
@@ -61,9 +58,6 @@ class TensorRecord(ArrayRecord):
     def __reduce__(self) -> tuple[Any, ...]:
         # Ray carries numpy arrays through shared memory. A tensor would take all its storage along.
         return _from_numpy, (self.layout, [part.cpu().numpy() for part in self.parts])
-
-    def to(self, device: torch.device) -> "TensorRecord":
-        return TensorRecord(self.layout, tuple(part.to(device) for part in self.parts))
 
 
 def _from_numpy(layout: Layout, arrays: list[np.ndarray]) -> TensorRecord:
@@ -175,6 +169,18 @@ def adapted(model: ArrayRecord, form: Form) -> ArrayRecord:
     return ArrayRecord(arrays) if changed and form else model
 
 
+def without(record: ArrayRecord, names: Collection[str]) -> ArrayRecord:
+    """Return a record less some of its arrays. The others are not copied."""
+    if not names:
+        return record
+    return ArrayRecord({name: array for name, array in record.items() if name not in names})
+
+
+def config_in(content: RecordDict) -> Any:
+    """Return a request's settings, whatever the key of their record."""
+    return next((record for record in content.values() if type(record) is ConfigRecord), {})
+
+
 def only_arrays(content: RecordDict) -> tuple[str, ArrayRecord]:
     """Return a message's one `ArrayRecord` and its key, whatever that is."""
     found = [(key, record) for key, record in content.items() if isinstance(record, ArrayRecord)]
@@ -189,7 +195,7 @@ def read(
     """Return an untrusted record's parts, or raise `Malformed`. Values may be NaN.
 
     The parameters come less `minus`. With neither `out` nor `minus`, a `TensorRecord` is not
-    copied. Nothing is allocated on a header's word.
+    copied. The size that a header claims is checked before anything is allocated.
     """
     if isinstance(record, TensorRecord) and record.layout == layout:
         if out is None and minus is None:
@@ -228,7 +234,7 @@ def _decode(array: Array, slot: Slot) -> Tensor:
     if array.stype != "numpy.ndarray" or not _suits(dtype, array.dtype, slot.dtype):
         raise Malformed(f"array {slot.name!r} is not of dtype {_name(slot.dtype)}")
     if len(data) != start + slot.size * dtype.itemsize:
-        raise Malformed(f"array {slot.name!r} has {len(data)} bytes, which its header denies")
+        raise Malformed(f"array {slot.name!r} has {len(data)} bytes, not what its shape needs")
     values = np.frombuffer(data, dtype, slot.size, start).reshape(
         shape, order="F" if fortran else "C"
     )
@@ -270,3 +276,8 @@ def retyped(record: ArrayRecord, layout: Layout) -> bool:
 def vector_layout(vector: Tensor) -> Layout:
     """Return the layout of a record that holds one vector, such as a client's momentum."""
     return Layout([("vector", vector.shape, vector.dtype)])
+
+
+def vector_record(vector: Tensor) -> TensorRecord:
+    """Return a record that shares its memory with one vector."""
+    return TensorRecord(vector_layout(vector), (vector,))

@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+from functools import partial
 from logging import INFO, getLogger
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from simulations.config import Experiment
-from simulations.engines.flower import make_host_app
+from simulations.engines.flower import FlowerEngine, make_host_app
 from simulations.engines.private import keep_ray_private
 from simulations.runner import Run
 from simulations.storage.experiment_file import anchored, merge, read_values
@@ -30,10 +31,13 @@ def main(grid: Grid, context: Context) -> None:
     if encoded:
         values = merge(values, json.loads(base64.b64decode(str(encoded))))
     values = merge(values, anchored(config, Path.cwd()) | {"engine": "flower"})
-    run = Run.of(Experiment.of(values), Path(str(out)) if out else None)
+    run = Run.of(
+        Experiment.of(values),
+        Path(str(out)) if out else None,
+        engine=partial(FlowerEngine, grid=grid),
+    )
     log = getLogger("flwr").log
     summary = run.execute(
-        grid=grid,
         on_round=lambda at: at.scores and log(INFO, "Round %d: %s", at.round, at.scores),
     )
     log(INFO, "The run has %s. Its results are in %s", summary["status"], run.folder.path)

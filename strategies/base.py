@@ -25,7 +25,9 @@ from strategies.incidents import Incident, Kind
 from strategies.metrics import aggregate_metrics
 from strategies.model import GlobalModel
 from strategies.outcomes import Outcomes, RoundResult
-from strategies.screen import Answers, Screen, Updates, answered, arrays_in, attribute
+from strategies.protocol import Requests
+from strategies.reference import Reference, TrainFunction
+from strategies.screen import Contents, Screen, Updates, arrays_in, received, records_in
 from strategies.subclasses import recorded
 
 DEFAULT_AGGREGATOR = "arc+nnm+trimmed_mean"
@@ -39,6 +41,8 @@ class Options(TypedDict, total=False):
     aggregator: str | Aggregator
     seed: int | None
     buffers: Collection[str] | None
+    constants: Collection[str]
+    reference: TrainFunction | None
     device: str | torch.device | None
     fraction_train: float
     fraction_evaluate: float
@@ -63,6 +67,10 @@ class RobustStrategy(FedAvg):
         buffers: The arrays that are no parameters. They get the coordinate median and stay out
             of distances. By default: those with BatchNorm's names. Integer arrays always are,
             and so are arrays that the server's model holds with infinities or NaN.
+        constants: The arrays that never change, such as frozen weights and masks. They are not
+            aggregated, and a node need not return them.
+        reference: For a rule that needs a trusted update. Given the model, it returns what an
+            honest node would, from the server's own rows. It may also take the round's `config`.
         device: Where to aggregate. By default: where the model's arrays are.
 
     Attributes:
@@ -81,6 +89,8 @@ class RobustStrategy(FedAvg):
         aggregator: str | Aggregator = DEFAULT_AGGREGATOR,
         seed: int | None = None,
         buffers: Collection[str] | None = None,
+        constants: Collection[str] = (),
+        reference: TrainFunction | None = None,
         device: str | torch.device | None = None,
         **fedavg: Any,
     ) -> None:
@@ -92,8 +102,9 @@ class RobustStrategy(FedAvg):
         if aggregator.f != f:
             raise InputError(f"f is {f}, but the aggregator was built for f = {aggregator.f}.")
         self.f, self.aggregator, self.device = f, copy.copy(aggregator), device
-        buffers = (buffers,) if isinstance(buffers, str) else buffers
-        self.buffers = None if buffers is None else tuple(map(str, buffers))
+        self.constants = frozenset(_names(constants))
+        self.buffers = None if buffers is None else _names(buffers, but=self.constants)
+        self._reference = Reference.for_rule(aggregator, reference)
         self.incidents: deque[Incident] = deque(maxlen=10_000)
         self.record_weights = True
         self.quiet = False
@@ -145,66 +156,65 @@ class RobustStrategy(FedAvg):
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
+    ) -> Iterable[Message]:
         if not self.fraction_train:
             return []
-        nodes, settings = self.open_round(server_round, arrays, grid)
-        config = ConfigRecord({**config, **settings})
-        return self._ask(nodes, MessageType.TRAIN, server_round, arrays, config)
-
-    def open_round(
-        self, server_round: int, arrays: ArrayRecord, grid: Grid
-    ) -> tuple[list[int], dict[str, Any]]:
-        """Begin a round from the model `arrays`. Return the nodes to ask, and what to tell them."""
         self._take(arrays)
         sizes = self.fraction_train, self.min_train_nodes, self.aggregator.min_n
         nodes = self._sample(grid, MessageType.TRAIN, server_round, *sizes)
         self.aggregator.check(max(len(nodes), self.aggregator.min_n))
-        return nodes, self._train_config(server_round)
-
-    def close_round(self, server_round: int, nodes: list[int], answers: Answers) -> ArrayRecord:
-        """Return the next model, as `aggregate_train` does, from nodes that needed no message."""
-        assert self._model is not None
-        report = partial(self._report, server_round)
-        rows, screen = answered(nodes, answers, report), self._screen_for(self._model)
-        updates = screen.of_parts(rows, self._model.parts, report, relative=self.relative)
-        return self._next_arrays(server_round, self._model, updates)
+        config = ConfigRecord(
+            {**config, **self._train_config(server_round), wire.ROUND: server_round}
+        )
+        return self._ask(nodes, MessageType.TRAIN, arrays, config)
 
     def _train_config(self, server_round: int) -> dict[str, Any]:
         return {}
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
+    ) -> Iterable[Message]:
         if not self.fraction_evaluate:
             return []
         sizes = self.min_evaluate_nodes, min(2 * self.f + 1, self.aggregator.min_n)
         kind = MessageType.EVALUATE
         nodes = self._sample(grid, kind, server_round, self.fraction_evaluate, *sizes)
-        return self._ask(nodes, kind, server_round, arrays, ConfigRecord(dict(config)))
+        return self._ask(nodes, kind, arrays, ConfigRecord({**config, wire.ROUND: server_round}))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if (model := self._model) is None and self.fraction_train:
             raise InputError("Call configure_train first: replies are checked against its model.")
-        if model is None or not self._requests["train"]:
+        if model is None or not self._requests["train"].nodes:
             self.last = None
             return None, None
         report = partial(self._report, server_round)
-        contents = attribute(self._requests["train"], replies, report)
-        records = arrays_in(contents, report)
-        model.follow(records.values(), self.aggregator.quorum, resizable=self.relative)
-        updates = self._screen_for(model)(records, model.parts, report, relative=self.relative)
-        arrays = self._next_arrays(server_round, model, updates)
-        return arrays, self._metrics("train", server_round, {n: contents[n] for n in updates.nodes})
+        contents = received(self._requests["train"], replies, report)
+        arrays = arrays_in(contents, report, self.constants)
+        model.follow(arrays.values(), self.aggregator.quorum, resizable=self.relative)
+        updates = self._screen(arrays, model.layout, model.parts, report, relative=self.relative)
+        self.last = RoundResult("too few replies", updates.nodes, updates.matrices[0])
+        parts = self._advance(server_round, model, updates, self.last)
+        self._outcomes.add(server_round, self.last, self.incidents)
+        if parts is None:
+            self._warn("Round %d leaves the model as it was: %s", server_round, self.last.outcome)
+        metrics = self._metrics("train", server_round, {n: contents[n] for n in updates.nodes})
+        return model.arrays if parts is None else model.record(parts), metrics
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         report = partial(self._report, server_round)
-        contents = attribute(self._requests["evaluate"], replies, report)
+        contents = received(self._requests["evaluate"], replies, report)
         return self._metrics("evaluate", server_round, contents)
+
+    def trusted_update(self) -> Tensor | None:
+        """Return this round's update from `reference`, if the rule needs one."""
+        if self._reference is None or self._model is None:
+            return None
+        config = wire.config_in(self._requests["train"].content)
+        return self._reference.update(self._model, config, relative=self.relative)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return what the strategy carries from round to round, apart from the model."""
@@ -224,10 +234,10 @@ class RobustStrategy(FedAvg):
         self.incidents.clear()
         self.last = None
         self._attendance = Attendance(self.f, self.aggregator.quorum, timeout)
-        self._requests: dict[str, dict[int, Message]] = {"train": {}, "evaluate": {}}
+        self._requests = dict.fromkeys(("train", "evaluate"), Requests.of([]))
         self._outcomes = Outcomes()
         self._model: GlobalModel | None = None
-        self._screen: Screen | None = None
+        self._screen = Screen()
         self._trained: tuple[Slot, ...] = ()
 
     def _draw_seeds(self) -> None:
@@ -237,21 +247,7 @@ class RobustStrategy(FedAvg):
 
     def _take(self, arrays: ArrayRecord) -> None:
         found = self._model.buffers if self._model else ()
-        self._model = GlobalModel(arrays, self.buffers, found, self.device)
-
-    def _screen_for(self, model: GlobalModel) -> Screen:
-        if self._screen is None or self._screen.layout != model.layout:
-            self._screen = Screen(model.layout)
-        return self._screen
-
-    def _next_arrays(self, server_round: int, model: GlobalModel, updates: Updates) -> ArrayRecord:
-        self.last = RoundResult("too few replies", updates.nodes, updates.matrices[0])
-        parts = self._advance(server_round, model, updates, self.last)
-        self._outcomes.add(server_round, self.last, self.incidents)
-        if parts is None:
-            self._warn("Round %d leaves the model as it was: %s", server_round, self.last.outcome)
-            return model.arrays
-        return model.record(parts)
+        self._model = GlobalModel(arrays, self.buffers, found, self.constants, self.device)
 
     def _advance(
         self, server_round: int, model: GlobalModel, updates: Updates, result: RoundResult
@@ -268,8 +264,17 @@ class RobustStrategy(FedAvg):
         else:
             result.thin, result.padded = True, max(0, 2 * self.f + 1 - count)
             self._warn("Round %d has only %d replies: its step is cautious", server_round, count)
+        if (reference := self.trusted_update()) is not None and not reference.isfinite().all():
+            result.outcome = "overflow"
+            return None
         result.aggregate, result.weights = aggregator.aggregate(
-            updates.matrices[0], round=server_round, ids=updates.nodes, weights=self.record_weights
+            result.updates,
+            round=server_round,
+            ids=updates.nodes,
+            weights=self.record_weights,
+            layout=model.layout,
+            model=model.parts[0],
+            reference=reference,
         )
         parameters = self._step(server_round, model.parts[0], result.aggregate)
         if not model.layout.can_hold(parameters):
@@ -294,18 +299,18 @@ class RobustStrategy(FedAvg):
         return [nodes[i] for i in sorted(chosen)]
 
     def _ask(
-        self, nodes: list[int], kind: str, round_: int, arrays: ArrayRecord, config: ConfigRecord
-    ) -> list[Message]:
-        config[wire.ROUND] = round_
+        self, nodes: list[int], kind: str, arrays: ArrayRecord, config: ConfigRecord
+    ) -> Iterable[Message]:
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        self._requests[kind] = {node: Message(content, node, kind) for node in nodes}
-        return list(self._requests[kind].values())
+        requests = self._requests[kind] = Requests(kind, nodes, content)
+        # Apps and subclasses get a list that they may edit, as from FedAvg.
+        return requests if isinstance(arrays, wire.TensorRecord) else list(requests)
 
-    def _metrics(
-        self, kind: str, server_round: int, contents: Mapping[int, RecordDict]
-    ) -> MetricRecord | None:
+    def _metrics(self, kind: str, server_round: int, contents: Contents) -> MetricRecord | None:
+        if not (records := records_in(contents)):
+            return None
         return aggregate_metrics(
-            contents,
+            records,
             f=self.f,
             size_key=self.weighted_by_key,
             callback=self._callbacks[kind],
@@ -319,3 +324,8 @@ class RobustStrategy(FedAvg):
     def _warn(self, text: str, *values: object) -> None:
         if not self.quiet:
             log(WARNING, text, *values)
+
+
+def _names(names: Collection[str], but: Collection[str] = ()) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else map(str, names)
+    return tuple(name for name in listed if name not in but)

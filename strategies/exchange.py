@@ -13,18 +13,16 @@ from uuid import uuid4
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
+from strategies.protocol import Absent
+
 if TYPE_CHECKING:
     from strategies.link import Link
 
-_PATIENCE = 0.5
+_PULL_SECONDS = 0.5
 """Seconds to wait for one pull before going on to the other nodes' replies."""
 
 _GRACE = 10.0
 """Seconds that a request outlives its exchange, as the nodes' clocks may be ahead of ours."""
-
-
-class Absent(Exception):
-    """No reply will come: the node is offline, or the exchange is over."""
 
 
 class ExchangeGrid(Grid):
@@ -101,7 +99,7 @@ class GuardedGrid(ExchangeGrid):
                 last_sweep = time.monotonic() >= deadline
                 pulls |= self._pull({i: m for i, m in waiting.items() if i not in pulls}, over)
                 if last_sweep or len(pulls) == len(waiting):
-                    wait(pulls.values(), _PATIENCE)
+                    wait(pulls.values(), _PULL_SECONDS)
                 for id_ in [id_ for id_, pull in pulls.items() if pull.done()]:
                     pull = pulls.pop(id_)
                     if isinstance(pull.exception(), Absent):
@@ -140,7 +138,7 @@ class GuardedGrid(ExchangeGrid):
         pulls = {}
         for id_ in requests:
             pulls[id_] = _begin(partial(self._grid.pull_messages, [id_]))
-            wait([pulls[id_]], _PATIENCE)
+            wait([pulls[id_]], _PULL_SECONDS)
         return pulls
 
 

@@ -9,6 +9,10 @@ Report = Callable[[int, Kind, str], None]
 """Takes a node, a kind and a reason."""
 
 
+def ignore(node: int, kind: Kind, reason: str) -> None:
+    """Report nothing, where the strategy will look at the same replies."""
+
+
 class Incident(NamedTuple):
     """What was wrong with one node's reply in one round."""
 

@@ -21,7 +21,7 @@ from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.superlink.grid import HttpGrid
 
-from strategies.exchange import Absent
+from strategies.protocol import Absent
 
 Pull = Callable[[], list[Message]]
 

@@ -1,79 +1,70 @@
 """From untrusted replies to a matrix of finite updates."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, Error, Message, RecordDict
 from torch import Tensor
 
 from fl_robust import primitives, wire
 from fl_robust.layout import Layout, Parts, Slot, finite_rows, stack_rows
-from strategies.incidents import Report, printable
+from strategies.incidents import Kind, Report, printable
+from strategies.protocol import Replies, Requests
 
 MAX_EXTRA_BYTES = 16 * 2**20
 """The most that a reply may carry beside the model."""
 
-Answers = dict[int, Parts | str]
-"""From nodes in this process, with no message: each one's parts, or the reason why it failed."""
-
-_LATE = "no reply in time"
+Contents = dict[int, RecordDict | Parts]
 
 
-def attribute(
-    requests: Mapping[int, Message], replies: Iterable[Message], report: Report
-) -> dict[int, RecordDict]:
-    """Return one reply's content for each node that was asked and answered, sorted by node."""
-    claims = defaultdict(list)
-    for reply in replies:
-        claims[reply.metadata.src_node_id].append(reply)
-    for node in claims.keys() - requests.keys():
-        report(node, "sender", "a reply from a node that was not asked")
-    contents = {}
-    for node in sorted(requests):
-        found = claims[node]
-        if len(found) > 1:
-            report(node, "sender", f"{len(found)} replies claim to come from this node")
-            asked = requests[node].metadata.message_id
-            found = [reply for reply in found if reply.metadata.reply_to_message_id == asked]
-            if len(found) != 1:
-                continue
-        if not found:
-            report(node, "missing", _LATE)
-        elif found[0].has_error():
-            report(node, "error", printable(found[0].error.reason))
-        elif _extra_bytes(found[0].content) > MAX_EXTRA_BYTES:
+def received(requests: Requests, replies: Iterable[Message], report: Report) -> Contents:
+    """Return what each node answered, sorted by node, and report those that failed to."""
+    impersonated = set()
+
+    def note(node: int, kind: Kind, reason: str) -> None:
+        impersonated.add(node)
+        report(node, kind, reason)
+
+    answers, contents = Replies.of(requests, replies, note).answers, Contents()
+    for node in sorted(requests.nodes):
+        answer = answers.get(node)
+        if isinstance(answer, tuple):
+            contents[node] = answer
+        elif answer is None:
+            if node not in impersonated:
+                report(node, "missing", "no reply in time")
+        elif isinstance(answer, Error):
+            report(node, "error", printable(answer.reason))
+        elif _extra_bytes(answer) > MAX_EXTRA_BYTES:
             report(node, "malformed", f"over {MAX_EXTRA_BYTES >> 20} MiB beside the model")
         else:
-            contents[node] = found[0].content
+            contents[node] = answer
     return contents
 
 
-def answered(asked: Iterable[int], answers: Answers, report: Report) -> dict[int, Parts]:
-    """Return the parts of each node that was asked and answered, sorted by node."""
-    found = {}
-    for node in sorted(asked):
-        answer = answers.get(node)
-        if answer is None:
-            report(node, "missing", _LATE)
-        elif isinstance(answer, str):
-            report(node, "error", printable(answer))
-        else:
-            found[node] = answer
-    return found
+def records_in(contents: Contents) -> dict[int, RecordDict]:
+    """Return the answers that came as messages. Only they can hold metrics."""
+    return {node: found for node, found in contents.items() if not isinstance(found, tuple)}
 
 
-def arrays_in(contents: Mapping[int, RecordDict], report: Report) -> dict[int, ArrayRecord]:
-    """Return each reply's one record of arrays."""
-    records = {}
+def arrays_in(
+    contents: Contents, report: Report, constants: Collection[str] = ()
+) -> dict[int, ArrayRecord | Parts]:
+    """Return each answer's arrays, without the `constants`."""
+    arrays: dict[int, ArrayRecord | Parts] = {}
     for node, content in contents.items():
         try:
-            records[node] = wire.only_arrays(content)[1]
+            arrays[node] = (
+                content
+                if isinstance(content, tuple)
+                else wire.without(wire.only_arrays(content)[1], constants)
+            )
         except wire.Malformed as error:
             report(node, "malformed", str(error))
-    return records
+    return arrays
 
 
 def _extra_bytes(content: RecordDict) -> int:
@@ -118,70 +109,63 @@ def _median(matrix: Tensor) -> Tensor:
 class Screen:
     """Checks replies against the server's own model, and gathers them in reused matrices."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self) -> None:
+        self._layout: Layout | None = None
         self._scratch: list[Tensor] = []
 
     def __call__(
-        self, records: Mapping[int, ArrayRecord], model: Parts, report: Report, *, relative: bool
+        self,
+        arrays: Mapping[int, Any],
+        layout: Layout,
+        model: Parts,
+        report: Report,
+        *,
+        relative: bool,
     ) -> Updates:
-        """Return the finite updates: the replies themselves, or less `model` if `relative`."""
-        if all(map(self._is_native, records.values())):
-            rows = {node: wire.read(record, self.layout) for node, record in records.items()}
-            return self.of_parts(rows, model, report, relative=relative)
-        return self._finite(self._decode(records, model, report, relative), model, report)
-
-    def of_parts(
-        self, rows: Mapping[int, Parts], model: Parts, report: Report, *, relative: bool
-    ) -> Updates:
-        """Return the finite updates among replies that are known to have the model's layout."""
-        if rows and not relative:
-            matrices = [stack_rows(part) for part in zip(*rows.values(), strict=True)]
-            return self._finite(Updates(list(rows), matrices), model, report)
-        records = {node: wire.TensorRecord(self.layout, parts) for node, parts in rows.items()}
-        return self._finite(self._decode(records, model, report, relative), model, report)
-
-    def _finite(self, updates: Updates, model: Parts, report: Report) -> Updates:
-        finite = [all(row) for row in zip(*map(finite_rows, updates.matrices), strict=True)]
-        if all(finite):
-            return updates
-        kept = []
-        for i, node in enumerate(updates.nodes):
-            slot = None if finite[i] else self._spoilt(tuple(m[i] for m in updates.matrices), model)
-            if slot is None:
-                kept.append(i)
-            else:
-                report(node, "nonfinite", f"NaN or infinite values in {slot.name!r}")
-        if len(kept) == len(finite):
-            return updates
-        return Updates([updates.nodes[i] for i in kept], [m[kept] for m in updates.matrices])
-
-    def _spoilt(self, row: Parts, model: Parts) -> Slot | None:
-        """Find an array that should be finite and is not. A mask or a bound may be infinite."""
-        for slot in self.layout.slots:
-            values = slot.view(row)
-            wrong = values.isnan() if slot.part and not slot.is_statistic else ~values.isfinite()
-            if wrong.any() and (not slot.part or slot.view(model).isfinite().all()):
-                return slot
-        return None
-
-    def _is_native(self, record: ArrayRecord) -> bool:
-        return isinstance(record, wire.TensorRecord) and record.layout == self.layout
-
-    def _decode(
-        self, records: Mapping[int, ArrayRecord], model: Parts, report: Report, relative: bool
-    ) -> Updates:
-        if not self._scratch or len(self._scratch[0]) < len(records):
-            self._scratch = [part.new_empty(len(records), len(part)) for part in model]
+        """Return the finite updates: what `arrays_in` found, less `model` if `relative`."""
+        if not relative and set(map(type, arrays.values())) == {tuple}:  # nothing to decode
+            matrices = [stack_rows(part) for part in zip(*arrays.values(), strict=True)]
+            return _finite(Updates(list(arrays), matrices), layout, model, report)
+        if self._layout != layout or len(self._scratch[0]) < len(arrays):
+            self._layout = layout
+            self._scratch = [part.new_empty(len(arrays), len(part)) for part in model]
         nodes: list[int] = []
-        for node, record in records.items():
+        for node, found in arrays.items():
+            record = wire.TensorRecord(layout, found) if isinstance(found, tuple) else found
             row = tuple(matrix[len(nodes)] for matrix in self._scratch)
             try:
-                wire.read(record, self.layout, out=row, minus=model[0] if relative else None)
+                wire.read(record, layout, out=row, minus=model[0] if relative else None)
             except wire.Malformed as error:
                 report(node, "malformed", str(error))
                 continue
-            if wire.retyped(record, self.layout):
+            if wire.retyped(record, layout):
                 report(node, "converted", "floats of another width than the model's")
             nodes.append(node)
-        return Updates(nodes, [matrix[: len(nodes)] for matrix in self._scratch])
+        matrices = [matrix[: len(nodes)] for matrix in self._scratch]
+        return _finite(Updates(nodes, matrices), layout, model, report)
+
+
+def _finite(updates: Updates, layout: Layout, model: Parts, report: Report) -> Updates:
+    finite = [all(row) for row in zip(*map(finite_rows, updates.matrices), strict=True)]
+    if all(finite):
+        return updates
+    kept = []
+    for i, node in enumerate(updates.nodes):
+        row = tuple(matrix[i] for matrix in updates.matrices)
+        if finite[i] or (slot := _nonfinite_slot(row, layout, model)) is None:
+            kept.append(i)
+        else:
+            report(node, "nonfinite", f"NaN or infinite values in {slot.name!r}")
+    if len(kept) == len(finite):
+        return updates
+    return Updates([updates.nodes[i] for i in kept], [m[kept] for m in updates.matrices])
+
+
+def _nonfinite_slot(row: Parts, layout: Layout, model: Parts) -> Slot | None:
+    """Find an array that should be finite and is not. A mask or a bound may be infinite."""
+    for slot in layout.slots:
+        values = slot.view(row)
+        wrong = values.isnan() if slot.part and not slot.is_statistic else ~values.isfinite()
+        if wrong.any() and (not slot.part or slot.view(model).isfinite().all()):
+            return slot
+    return None

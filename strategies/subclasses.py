@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
 from fl_robust import InputError
+from strategies.protocol import Requests
 
 
 def recorded(configure: Callable[..., Iterable[Message]], kind: str) -> Callable[..., Any]:
@@ -23,8 +24,8 @@ def recorded(configure: Callable[..., Iterable[Message]], kind: str) -> Callable
     ) -> list[Message]:
         before = self._model
         messages = list(configure(self, server_round, arrays, config, grid))
-        self._requests[kind] = {message.metadata.dst_node_id: message for message in messages}
-        if len(self._requests[kind]) < len(messages):
+        self._requests[kind] = Requests.of(messages)
+        if len(self._requests[kind].nodes) < len(messages):
             raise InputError(f"configure_{kind} asks a node twice. Each node has one vote.")
         if kind == MessageType.TRAIN:
             if self._model is before:

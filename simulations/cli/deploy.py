@@ -11,7 +11,7 @@ from simulations.cli.common import Out, Words, split_words
 
 if TYPE_CHECKING:
     from simulations.config import Experiment
-    from simulations.deploy.deployment import Deployment
+    from simulations.deploy.engine import SiteEngine
 
 PRESETS = Path(__file__).parents[1] / "deploy" / "presets"
 
@@ -50,13 +50,13 @@ def local(
     """
     experiment = _experiment(words, tables_need=("data", "target"))
 
-    from simulations.deploy.local import LocalDeployment
-    from simulations.deploy.sitting import Patience
+    from simulations.deploy.local import LocalSites
+    from simulations.deploy.queries import Timeouts
 
-    job = LocalDeployment(experiment, out, drill=drill, patience=Patience(timeout, wait), say=say)
-    for note in job.plan.data.notes:
+    engine = LocalSites(experiment, collude=drill, timeouts=Timeouts(timeout, wait), say=say)
+    for note in engine.plan.data.notes:
         say(note)
-    _execute(job)
+    _execute(engine, out)
 
 
 @app.command()
@@ -138,15 +138,15 @@ def submit(
 
     own, experiment = ServerFolder.at(folder), _experiment(words, tables_need=("target",))
 
-    from simulations.deploy.deployment import Deployment
-    from simulations.deploy.sitting import Patience
+    from simulations.deploy.engine import RemoteSites
+    from simulations.deploy.queries import Timeouts
 
-    patience = Patience(timeout, wait)
-    job = Deployment(
-        experiment, own, out, sites=site or (), drill=drill, patience=patience, say=say
+    timeouts = Timeouts(timeout, wait)
+    engine = RemoteSites(
+        experiment, own, sites=site or (), collude=drill, timeouts=timeouts, say=say
     )
-    _execute(job)
-    say(f"Each score is the mean of the sites' own, less the {job.roster.f} lowest and highest.")
+    _execute(engine, out)
+    say(f"Each score is the mean of the sites' own, less the {engine.roster.f} lowest and highest.")
 
 
 def _experiment(words: list[str] | None, *, tables_need: tuple[str, ...]) -> "Experiment":
@@ -163,12 +163,13 @@ def _experiment(words: list[str] | None, *, tables_need: tuple[str, ...]) -> "Ex
     return experiment
 
 
-def _execute(job: "Deployment") -> None:
+def _execute(engine: "SiteEngine", out: Path | None) -> None:
     from simulations.cli.run import execute
+    from simulations.runner import Run
 
-    experiment, roster = job.experiment, job.roster
-    view = "who see the honest updates in this drill" if job.drill else "each on its own"
+    experiment, roster = engine.experiment, engine.roster
+    view = "who see the honest updates" if engine.colluding else "each on its own"
     attack = f"{roster.attackers} Byzantine ({experiment.attack}), {view}"
     say(f"Clients  {roster.clients}, {attack if roster.attackers else 'none told to attack'}")
     say(f"Defence  {experiment.aggregator}, f = {roster.f}")
-    execute(job)
+    execute(Run(engine, out))

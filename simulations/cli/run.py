@@ -2,24 +2,13 @@
 
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from simulations.cli.common import Out, Words, progress_bar, split_words
 
 if TYPE_CHECKING:
-    from simulations.config import Experiment
     from simulations.runner import Run
-    from simulations.storage.run_folder import RunFolder
-    from simulations.training.loop import OnRound, Progress
-
-
-class Job(Protocol):
-    """A simulated or a deployed run."""
-
-    experiment: "Experiment"
-    folder: "RunFolder"
-
-    def execute(self, *, on_round: "OnRound | None" = None) -> dict[str, Any]: ...
+    from simulations.training.progress import Progress
 
 
 def run(words: Words = None, out: Out = None) -> None:
@@ -38,7 +27,7 @@ def run(words: Words = None, out: Out = None) -> None:
     execute(job)
 
 
-def execute(job: Job) -> None:
+def execute(job: "Run") -> None:
     """Train behind a progress bar, and then print the closing summary."""
     experiment = job.experiment
     with progress_bar() as bar:
@@ -69,6 +58,7 @@ def execute(job: Job) -> None:
 
 
 def _opening(job: "Run") -> str:
+    from fl_robust import make_aggregator
     from simulations.data.partitions import describe
 
     experiment, data, roster = job.experiment, job.plan.data, job.plan.roster
@@ -81,7 +71,7 @@ def _opening(job: "Run") -> str:
         f"Data     {experiment.data}: {len(data.x_train):,} rows, {describe(data, experiment)}",
         f"Model    {experiment.model}: {job.plan.layout.sizes[0]:,} parameters, {place}",
         f"Clients  {roster.clients}, {attack if roster.attackers else 'all honest'}",
-        f"Defence  {job.strategy.aggregator.spec}, f = {roster.f}",
+        f"Defence  {make_aggregator(experiment.aggregator, roster.f).spec}, f = {roster.f}",
     ]
     return "\n".join(lines)
 

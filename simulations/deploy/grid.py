@@ -6,8 +6,8 @@ from typing import Any
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from simulations.deploy.briefing import BRIEFING, SITE_DATA, Briefing
-from simulations.deploy.sealing import seal, unseal
+from simulations.deploy.chunks import pack, unpack
+from simulations.deploy.run_config import RUN_CONFIG, SITE_DATA, RunConfig
 from strategies.exchange import ExchangeGrid, guard
 from strategies.incidents import printable
 
@@ -19,22 +19,22 @@ class SiteGrid(ExchangeGrid):
 
     Args:
         keys: The sites' public keys by name, in the order of their places.
-        briefing: It goes with each request, and may be replaced between them.
+        run_config: It goes with each request, and may be replaced between them.
 
     Attributes:
         fingerprints: Of the data with which each site first answered. Later replies must match.
     """
 
-    def __init__(self, grid: Grid, keys: Mapping[str, bytes], briefing: Briefing) -> None:
+    def __init__(self, grid: Grid, keys: Mapping[str, bytes], run_config: RunConfig) -> None:
         super().__init__()
-        self.names, self.briefing = list(keys), briefing
+        self.names, self.run_config = list(keys), run_config
         self.fingerprints: dict[str, str] = {}
         self._nodes, self._exchange = grid.get_nodes, guard(grid)
         self._places = {key: place for place, key in enumerate(keys.values())}
 
     def get_node_ids(self) -> range:
         """List every place, so that a site that is away is recorded as missing."""
-        return range(self.briefing.roster.clients)
+        return range(self.run_config.roster.clients)
 
     def online(self) -> dict[int, int]:
         """Return the SuperLink's id for each place whose node is connected."""
@@ -47,15 +47,15 @@ class SiteGrid(ExchangeGrid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         online, asked, sent = self.online(), {}, []
-        briefing = ConfigRecord({"json": self.briefing.model_dump_json()})
-        sealed: dict[int, RecordDict] = {}
+        run_config = ConfigRecord({"json": self.run_config.model_dump_json()})
+        packed: dict[int, RecordDict] = {}
         for message in messages:
             place, content = message.metadata.dst_node_id, message.content
             if place in online:
-                if id(content) not in sealed:
-                    sealed[id(content)] = seal(RecordDict({**content, BRIEFING: briefing}))
+                if id(content) not in packed:
+                    packed[id(content)] = pack(RecordDict({**content, RUN_CONFIG: run_config}))
                 asked[online[place]], kind = message, message.metadata.message_type
-                sent.append(Message(sealed[id(content)], online[place], kind, group_id=str(place)))
+                sent.append(Message(packed[id(content)], online[place], kind, group_id=str(place)))
         return [
             self._opened(reply, asked[reply.metadata.src_node_id])
             for reply in self._exchange.send_and_receive(sent, timeout=timeout)
@@ -65,7 +65,7 @@ class SiteGrid(ExchangeGrid):
         if reply.has_error():
             return Message(reply.error, reply_to=request)
         try:
-            content, site = unseal(reply.content), self.names[request.metadata.dst_node_id]
+            content, site = unpack(reply.content), self.names[request.metadata.dst_node_id]
             if SITE_DATA in content:
                 data = printable(content.pop(SITE_DATA)["fingerprint"], 64)
                 if self.fingerprints.setdefault(site, data) != data:

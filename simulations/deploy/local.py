@@ -2,61 +2,56 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
 from fl_robust.memory import require_memory
-from simulations import runner
 from simulations.config import Experiment
-from simulations.deploy import federation, front
-from simulations.deploy.deployment import Deployment
+from simulations.deploy import federation, proxy
+from simulations.deploy.engine import SiteEngine
 from simulations.deploy.federation import LOOPBACK, ServerFolder, SiteFolder
 from simulations.deploy.processes import PYTHON, Program, free_port, running
+from simulations.deploy.queries import Timeouts
 from simulations.deploy.server import serving
 from simulations.deploy.site import SHARD, save_shard
-from simulations.deploy.sitting import Patience, Sitting
 from simulations.engines.processes import no_processes_left
 from simulations.experiment import memory
 from simulations.experiment.plan import Plan
-from simulations.storage.fingerprints import fingerprint
-from simulations.storage.run_folder import code_files
-from simulations.training.evaluation import Evaluate, Evaluator
+from simulations.storage.run_folder import RunFolder
 
 _NODE_BYTES = 400e6
 """About what a SuperNode and its worker take, before any data."""
 
 
-class LocalDeployment(Deployment):
+class LocalSites(SiteEngine):
     """Splits the data as the simulation does, gives each node its part, and scores on the whole.
 
-    The attackers are nodes too, each on its own. In a `drill` they collude within this process.
+    The attackers are nodes too, each on its own, unless they `collude` within this process.
     """
 
     def __init__(
         self,
         experiment: Experiment,
-        out: Path | None = None,
         *,
-        drill: str | None = None,
-        patience: Patience | None = None,
+        collude: str | None = None,
+        timeouts: Timeouts | None = None,
         say: Callable[[str], None] = print,
     ) -> None:
-        front.find_haproxy()
+        proxy.find_haproxy()
         self.plan = plan = Plan.of(experiment)
-        self._settle(plan.experiment, plan.roster, out, drill, patience, say)
-        self._nodes = plan.roster.honest if drill else plan.roster.clients
+        super().__init__(plan.experiment, plan.roster, collude, timeouts, say)
+        self._nodes = plan.roster.honest if collude else plan.roster.clients
         needed = self._nodes * _NODE_BYTES + memory.run_bytes(plan)
         require_memory(needed, f"{self._nodes:,} nodes", "Use fewer clients or a smaller model.")
         if plan.roster.attackers:
             plan.attackers()
-        how = f"deployed with drill {drill}: {plan.data.fingerprint}"
-        self._fingerprint = fingerprint(plan.experiment, how)
+        self.data_fingerprint = f"deployed with drill {collude}: {plan.data.fingerprint}"
 
     @contextlib.contextmanager
-    def _sitting(self) -> Iterator[Sitting]:
-        logs = self.folder.path / "logs"
+    def connect(self, folder: RunFolder) -> Iterator[None]:
+        logs = folder.path / "logs"
         logs.mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
             root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -68,14 +63,13 @@ class LocalDeployment(Deployment):
             nodes = [stack.enter_context(self._node(i, s, logs)) for i, s in enumerate(sites)]
             for node in nodes:  # all at once, before each is waited for
                 stack.callback(node.process.terminate)
-            sitting = stack.enter_context(self._connected(server, server.site_keys()))
 
             def check() -> None:
                 for program in (*programs, *nodes):
                     program.check()
 
-            sitting.check = check
-            yield sitting
+            with self._attend(folder, server, server.site_keys(), check):
+                yield
 
     def _node(
         self, place: int, site: SiteFolder, logs: Path
@@ -88,17 +82,8 @@ class LocalDeployment(Deployment):
             *(*PYTHON, "-c", "from simulations.cli import main; main()", "deploy", "node"),
             *(site.path, f"data={shard}", f"device={plan.experiment.device}"),
             *([] if honest else [f"attack={plan.experiment.attack}"]),
-            *(f"--code={file}" for file in code_files(plan.experiment)),
+            *(f"--code={file.path}" for file in plan.experiment.code_files()),
         ]
         threads = str(max(1, (psutil.cpu_count(logical=False) or 1) // self._nodes))
         env = {"OMP_NUM_THREADS": threads, "TMPDIR": str(site.path)}
         return running(f"The node of {name}", command, logs / f"{name}.log", **env)
-
-    def _plan(self, sitting: Sitting, resuming: bool) -> Plan:
-        return self.plan
-
-    def _evaluator(self, plan: Plan, sitting: Sitting) -> Evaluate:
-        return Evaluator(plan)
-
-    def _describe(self, plan: Plan, sites: Sequence[str], rows: Mapping[int, int]) -> None:
-        runner.describe(self.folder, plan)

@@ -14,9 +14,9 @@ from flwr.app import Message
 
 from fl_robust.errors import InputError
 from simulations.deploy import runtime
+from simulations.deploy.endpoint import Endpoint, new_secret
 from simulations.deploy.federation import LOOPBACK, SiteFolder
 from simulations.deploy.processes import child, find_program, free_port
-from simulations.deploy.server import Endpoint, new_secret
 from strategies.incidents import printable
 
 _RETRY_SECONDS = 10

@@ -13,13 +13,12 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.common import serde
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE, SubStatus
 from flwr.proto import control_pb2 as control
 from flwr.proto import runtime_pb2 as runtime
 from flwr.proto.fab_pb2 import Fab
-from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
@@ -31,8 +30,8 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.runtime import run_clientapp
 
+from simulations.deploy.endpoint import Endpoint
 from simulations.deploy.federation import LOOPBACK, SiteFolder
-from simulations.deploy.server import Endpoint
 
 JOINED, RECEIVED = "SuperNode ID:", "Received successfully"
 REFUSED = f"Exit Code: {ExitCode.SUPERNODE_CONNECTION_ERROR}"
@@ -48,14 +47,6 @@ version = "1.0.0"
 publisher = "fl-robust"
 components = { serverapp = "none:none", clientapp = "none:none" }
 """
-
-
-def to_bytes(content: RecordDict) -> bytes:
-    return serde.recorddict_to_proto(content).SerializeToString()
-
-
-def from_bytes(data: bytes) -> RecordDict:
-    return serde.recorddict_from_proto(ProtoRecordDict.FromString(data))
 
 
 def register(endpoint: Endpoint, keys: Iterable[bytes]) -> None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Error, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Error, Message, MessageType, MetricRecord, RecordDict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from clients import Client, HonestClient, make_client_app
+from clients import Client
 from clients.request import Request
 from fl_robust import ATTACKS, InputError, wire
 from simulations.config import Experiment, built_in_name, split_reference
@@ -21,19 +21,17 @@ from simulations.data.loading import load_data
 from simulations.data.prepared import data_of
 from simulations.data.unused import CELL_KEYS, UnusedKey
 from simulations.deploy import survey
-from simulations.deploy.briefing import BRIEFING, PREPARE, SITE_DATA, SURVEY, Briefing, Refusal
-from simulations.deploy.sealing import seal, unseal
+from simulations.deploy.chunks import pack, unpack
+from simulations.deploy.run_config import PREPARE, RUN_CONFIG, SITE_DATA, SURVEY, Refusal, RunConfig
 from simulations.experiment import building
+from simulations.experiment.client_app import EXPORT_STATE, client_app, node_context
 from simulations.experiment.plan import Plan
 from simulations.plugins.loading import load_module
 from simulations.training.evaluation import Evaluator
 from strategies.incidents import printable
 
-SITE_KEYS = (
-    *("data", "data_dir", "test_data", "max_data_gb"),
-    *("encoding", "separator", "decimal", "missing", "device", "attack"),
-)
-"""The keys that a site may set for itself. Of the first four and last two the server has no say."""
+SITE_KEYS = Experiment.keys_with("site")
+"""The keys that a site may set for itself."""
 
 SHARD = ".safetensors"
 
@@ -56,7 +54,7 @@ class Site:
     keys: Mapping[str, Any]
     code: Sequence[Path] = ()
     say: Callable[[str], None] = print
-    _seat: "_Seat | None" = field(default=None, init=False)
+    _run: "_JoinedRun | None" = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if foreign := sorted(self.keys.keys() - set(SITE_KEYS)):
@@ -75,11 +73,11 @@ class Site:
             ATTACKS.build(own.attack)
 
     def __call__(self, message: Message) -> Message:
-        """Answer a sealed request. Whatever goes wrong becomes an error reply."""
+        """Answer a packed request. Whatever goes wrong becomes an error reply."""
         try:
-            message.content = unseal(message.content)
+            message.content = unpack(message.content)
             answer = self._answer(message)
-            return Message(answer if isinstance(answer, Error) else seal(answer), reply_to=message)
+            return Message(answer if isinstance(answer, Error) else pack(answer), reply_to=message)
         except (Refusal, UnusedKey) as error:
             self.say(f"This site cannot take part. {error}")
             reason = str(error)
@@ -94,27 +92,30 @@ class Site:
         return Message(Error(0, reason), reply_to=message)
 
     def _answer(self, message: Message) -> RecordDict | Error:
-        text, metadata = str(message.content.pop(BRIEFING)["json"]), message.metadata
+        text, metadata = str(message.content.pop(RUN_CONFIG)["json"]), message.metadata
         if metadata.message_type == SURVEY:
-            experiment = Briefing.model_validate_json(text).experiment(self.code)
+            experiment = RunConfig.model_validate_json(text).experiment(self.code)
             report = survey.describe(self._reading(experiment), partitions.site_column(experiment))
             return RecordDict({SURVEY: ConfigRecord({"json": report.model_dump_json()})})
         key = (metadata.run_id, metadata.group_id, text)
-        if self._seat is None or self._seat.key != key:
-            self._seat = None  # so that two runs' data are never in memory together
-            self._seat = self._join(Briefing.model_validate_json(text), key)
-        answer = self._seat.answer(message)
+        if self._run is None or self._run.key != key:
+            self._run = None  # so that two runs' data are never in memory together
+            self._run = self._join(RunConfig.model_validate_json(text), key)
+        answer = self._run.answer(message)
         if not isinstance(answer, Error):
-            answer[SITE_DATA] = ConfigRecord({"fingerprint": self._seat.fingerprint})
+            answer[SITE_DATA] = ConfigRecord({"fingerprint": self._run.fingerprint})
         return answer
 
-    def _join(self, briefing: Briefing, key: tuple[int, str, str]) -> "_Seat":
-        experiment, roster, place = briefing.experiment(self.code), briefing.roster, int(key[1])
-        data = self._load(experiment, briefing)
+    def _join(self, config: RunConfig, key: tuple[int, str, str]) -> "_JoinedRun":
+        experiment, roster, place = config.experiment(self.code), config.roster, int(key[1])
+        data = self._load(experiment, config)
         device = building.choose_device(self.keys.get("device", "auto"))
         plan = Plan(experiment, roster, data, [slice(0, len(data.x_train))], device)
-        training = building.build_training(experiment, data)
-        own = HonestClient(plan.learner, data.x_train, data.y_train, index=place, training=training)
+        own = plan.honest_client(place, data.x_train, data.y_train)
+        try:
+            plan.adopt_constants(config.constants, "the server's")
+        except InputError as error:
+            raise Refusal(str(error)) from None
         client: Client = own
         if attack := self.keys.get("attack"):
             client = building.build_attacker(
@@ -126,39 +127,41 @@ class Site:
         for note in data.notes:
             self.say(printable(note))
         self.say(f"Training on {len(data.x_train):,} rows, as client {place} of {roster.clients}.")
-        return _Seat(key, plan, client)
+        return _JoinedRun(key, plan, client, place)
 
     def _reading(self, experiment: Experiment, **more: str) -> Experiment:
         return Experiment.of(experiment.values() | {**self.keys, "partition": "iid", **more})
 
-    def _load(self, experiment: Experiment, briefing: Briefing) -> Data:
-        assert briefing.preprocessing is not None
+    def _load(self, experiment: Experiment, run_config: RunConfig) -> Data:
+        assert run_config.preprocessing is not None
         if self.keys["data"].endswith(SHARD):
-            return data_of(briefing.preprocessing, **load_file(self.keys["data"]))
+            return data_of(run_config.preprocessing, **load_file(self.keys["data"]))
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "preprocessing.json"
-            file.write_text(briefing.preprocessing.model_dump_json(), "utf-8")
+            file.write_text(run_config.preprocessing.model_dump_json(), "utf-8")
             shared = set(CELL_KEYS) - self.keys.keys()  # the server's may be meant for other sites
             return load_data(self._reading(experiment, preprocessing=str(file)), shared)
 
 
-class _Seat:
+class _JoinedRun:
     """A site in one run. Its momentum stays in this process."""
 
-    def __init__(self, key: tuple[int, str, str], plan: Plan, client: Client) -> None:
+    def __init__(self, key: tuple[int, str, str], plan: Plan, client: Client, place: int) -> None:
         self.key, self._plan, self._evaluate = key, plan, Evaluator(plan)
         self.fingerprint = plan.data.fingerprint
-        self._app = make_client_app(lambda context: client)
-        self._context = Context(key[0], 0, {}, RecordDict(), {})
+        self._app = client_app(plan, lambda _: client)
+        self._context = node_context(place, plan.roster.clients)
 
     def answer(self, message: Message) -> RecordDict | Error:
         kind = message.metadata.message_type
         if kind == PREPARE:
             return RecordDict({wire.METRICS: MetricRecord({"rows": len(self._plan.data.x_train)})})
+        if kind == EXPORT_STATE and self._plan.mods:
+            return Error(0, "A site with mods keeps its state to itself.")
         if kind != MessageType.EVALUATE:
             reply = self._app(message, self._context)
             return reply.error if reply.has_error() else reply.content
-        request = Request.read(message, self._plan.device, self._plan.layout.buffers)
+        request = Request.read(message.content, self._plan.device, self._plan.layout.buffers)
         scores = self._evaluate(request.model, final=request.config["final"])
         known: Any = {name: value for name, value in scores.items() if value is not None}
         return RecordDict({wire.METRICS: MetricRecord(known)})

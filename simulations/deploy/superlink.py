@@ -28,7 +28,7 @@ _HOLD = 25.0
 
 
 @dataclass
-class _Seat:
+class _NodeState:
     polls: int = 0
     """Counts the node's polls, of which only the latest is held."""
     next: Any = None
@@ -45,7 +45,7 @@ class Gate:
     """Stands in for the SuperLink's handlers, which it calls for what it lets through."""
 
     def __init__(self) -> None:
-        self._seats: dict[int, _Seat] = defaultdict(_Seat)
+        self._nodes: dict[int, _NodeState] = defaultdict(_NodeState)
         self._news = threading.Condition()
         self._activate, self._upload = fleet.activate_node, runtime.push_object
         self._pull, self._push = fleet.pull_messages, fleet.push_messages
@@ -59,12 +59,12 @@ class Gate:
         if (node := state.get_node_id_by_public_key(request.public_key)) is not None:
             state.deactivate_node(node)
             with self._news:
-                self._seats[node].polls += 1
+                self._nodes[node].polls += 1
             anyio.from_thread.run_sync(self._keep_threads_free)
         return self._activate(request, state)
 
     def _keep_threads_free(self) -> None:
-        anyio.to_thread.current_default_thread_limiter().total_tokens = 40 + len(self._seats)
+        anyio.to_thread.current_default_thread_limiter().total_tokens = 40 + len(self._nodes)
 
     def upload(self, request: Any, state: Any, task: Any) -> Any:
         response = self._upload(request, state, task)
@@ -75,18 +75,18 @@ class Gate:
     def pull(self, request: Any, state: Any, store: Any) -> Any:
         end = time.monotonic() + _HOLD
         with self._news:
-            seat = self._seats[request.node.node_id]
-            poll = seat.polls = seat.polls + 1
+            own = self._nodes[request.node.node_id]
+            poll = own.polls = own.polls + 1
             self._news.notify_all()
-            while seat.polls == poll and time.monotonic() < end:
+            while own.polls == poll and time.monotonic() < end:
                 while (response := self._pull(request, state, store)).messages_list:
-                    seat.next = response
-                ids = _objects(seat.next.message_object_trees[0]) if seat.next else []
+                    own.next = response
+                ids = _objects(own.next.message_object_trees[0]) if own.next else []
                 if ids and all(store.get(id_) for id_ in reversed(ids)):
-                    store.delete(seat.reply)
-                    response, seat.next = seat.next, None
-                    seat.asked, seat.answered = ids[-1], False
-                    seat.parts = max(seat.parts, len(ids))
+                    store.delete(own.reply)
+                    response, own.next = own.next, None
+                    own.asked, own.answered = ids[-1], False
+                    own.parts = max(own.parts, len(ids))
                     return response
                 self._news.wait(end - time.monotonic())
         return PullMessagesResponse()
@@ -96,17 +96,17 @@ class Gate:
         envelope, tree = request.messages_list[0], request.message_object_trees[0]
         metadata, ids = envelope.metadata, _objects(tree)
         with self._news:
-            seat = self._seats[node]
-            if seat.answered or metadata.reply_to_message_id != seat.asked:
+            own = self._nodes[node]
+            if own.answered or metadata.reply_to_message_id != own.asked:
                 return PushMessagesResponse()
-            seat.answered = True
-            requests = {other.asked for other in self._seats.values()}
+            own.answered = True
+            requests = {other.asked for other in self._nodes.values()}
             if tree.object_id in requests or tree.object_id in state.object_store:
                 return PushMessagesResponse()
             fault = ""
             if metadata.src_node_id != node:
                 fault = f"its reply claims to come from node {metadata.src_node_id}"
-            elif len(ids) > seat.parts + 1:
+            elif len(ids) > own.parts + 1:
                 fault = f"its reply has {len(ids):,} parts, far more than any request"
             elif len(set(ids)) < len(ids) or any(id_ in state.object_store for id_ in ids):
                 fault = "its reply lays claim to parts of another message"
@@ -115,7 +115,7 @@ class Gate:
                 envelope.ClearField("content")
                 envelope.error.reason = fault
             metadata.src_node_id = node
-            seat.reply = metadata.message_id = tree.object_id
+            own.reply = metadata.message_id = tree.object_id
             return self._push(request, state)
 
 

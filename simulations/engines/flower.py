@@ -20,9 +20,9 @@ from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from clients import make_client_app
 from simulations.config import Experiment
-from simulations.engines.local import LocalGrid
+from simulations.engines.base import Engine
+from simulations.engines.local import ClientGrid
 from simulations.engines.processes import no_processes_left
 from simulations.engines.ray_cluster import ray_session
 from simulations.engines.signals import signals_held
@@ -33,19 +33,34 @@ _ORDERS, _ERRORS = "orders", "errors"
 _ACTOR = "ray::ClientAppActor"
 
 
+class FlowerEngine(Engine):
+    """`grid` is that of a Flower runtime that is already up. Without one, it starts its own."""
+
+    def __init__(self, plan: Plan, grid: Grid | None = None) -> None:
+        super().__init__(plan)
+        self._grid = grid
+
+    @contextlib.contextmanager
+    def start(self) -> Iterator[ExchangeGrid]:
+        own = contextlib.nullcontext(self._grid) if self._grid else flower_simulation(self.plan)
+        with own as grid:
+            yield HostedGrid(grid, self.plan)
+
+
 class HostedGrid(ExchangeGrid):
     """Presents an experiment's clients, by their numbers, over the SuperNodes of a Flower Grid."""
 
-    def __init__(self, grid: Grid, experiment: Experiment) -> None:
+    def __init__(self, grid: Grid, plan: Plan) -> None:
         super().__init__()
-        self._grid, self._experiment = guard(grid), experiment
+        self._grid, self._clients = guard(grid), plan.roster.clients
+        self._plan = json.dumps([plan.experiment.values(), plan.constants])
         self._hosts: list[int] = []
         while (hosts := sorted(grid.get_node_ids())) != self._hosts or not hosts:
             self._hosts = hosts
             time.sleep(0.3)
 
     def get_node_ids(self) -> range:
-        return range(self._experiment.clients or 0)
+        return range(self._clients)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -68,8 +83,7 @@ class HostedGrid(ExchangeGrid):
                 _put(bundle, names[id(message.content)], message.content)
             metadata = message.metadata
             orders.append((metadata.dst_node_id, metadata.message_type, names[id(message.content)]))
-        experiment = json.dumps(self._experiment.values())
-        bundle[_ORDERS] = ConfigRecord({"experiment": experiment, "messages": json.dumps(orders)})
+        bundle[_ORDERS] = ConfigRecord({"plan": self._plan, "messages": json.dumps(orders)})
         return bundle
 
 
@@ -95,23 +109,28 @@ def _take(bundle: RecordDict, name: str) -> RecordDict:
 
 
 @lru_cache(maxsize=1)
-def _clients_of(experiment: str) -> ClientApp:
+def _plan_of(text: str) -> Plan:
     torch.set_num_threads(1)
-    values = json.loads(experiment)
+    values, constants = json.loads(text)
     if values["device"] != "cpu":  # Flower decides whether this node has a GPU
         values["device"] = "auto"
-    return make_client_app(Plan.of(Experiment.of(values)).client_for)
+    plan = Plan.of(Experiment.of(values))
+    plan.adopt_constants(constants, "the server's")
+    return plan
 
 
 def host_clients(message: Message, context: Context) -> Message:
     """Deliver a bundle's messages to their clients, each with its own part of the node's state."""
     orders: Any = message.content[_ORDERS]
     messages = json.loads(orders["messages"])
-    grid = LocalGrid(_clients_of(orders["experiment"]), [client for client, _, _ in messages])
+    grid = ClientGrid(_plan_of(orders["plan"]), [client for client, _, _ in messages], {})
     bundle, errors = RecordDict(), ConfigRecord()
     for client, kind, name in messages:
-        state = grid.contexts[client].state = _take(context.state, str(client))
+        grid.contexts[client].state = _take(context.state, str(client))
         (reply,) = grid.send_and_receive([Message(_take(message.content, name), client, kind)])
+        state = grid.contexts[client].state
+        for key in _take(context.state, str(client)).keys() - state.keys():
+            del context.state[f"{client}/{key}"]
         _put(context.state, str(client), state)
         if reply.has_error():
             errors[str(client)] = str(reply.error.reason)

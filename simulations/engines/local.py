@@ -1,30 +1,26 @@
 """The `local` engine: clients in this process, their tensors uncopied and on their device."""
 
+import contextlib
 import copy
-import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
+from flwr.app import ArrayRecord, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from torch import Tensor
 
-from clients import ByzantineClient, HonestClient, make_client_app
-from clients.request import Task
+from clients.request import Request
 from fl_robust import wire
-from fl_robust.layout import Parts
+from fl_robust.errors import describe_error
+from simulations.engines.base import Engine
 from simulations.engines.private import allow_messages
+from simulations.engines.threads import is_light, torch_threads, use_one_core
+from simulations.experiment.client_app import client_app, node_context
+from simulations.experiment.plan import Plan
 from strategies.exchange import ExchangeGrid
-from strategies.screen import Answers
-
-
-class Direct(Protocol):
-    """A `DirectGrid`, or a Grid that stands before one."""
-
-    def ask(self, task: Task, nodes: list[int]) -> Answers:
-        """Have `nodes` train, and return what their replies would have held."""
+from strategies.protocol import Answer, Replies, Requests
 
 
 class LocalGrid(ExchangeGrid):
@@ -32,9 +28,9 @@ class LocalGrid(ExchangeGrid):
 
     Args:
         nodes: Their ids, or how many there are.
+        run_config: What the app finds as `context.run_config`.
         threads: With any, clients run side by side, each on one core, so that what they compute
             does not depend on how many cores there are. With none they run in the caller's thread.
-        memory: Vectors in which nodes keep their momentum.
     """
 
     can_grow = False
@@ -44,23 +40,15 @@ class LocalGrid(ExchangeGrid):
         app: ClientApp,
         nodes: int | Iterable[int],
         *,
+        run_config: Mapping[str, Any] | None = None,
         threads: int = 0,
-        memory: Mapping[int, Tensor] | None = None,
     ) -> None:
         super().__init__()
         allow_messages()
         ids = list(range(nodes) if isinstance(nodes, int) else nodes)
         self._app = app
-        self.contexts = {
-            node: Context(
-                0, node, {"partition-id": node, "num-partitions": len(ids)}, RecordDict(), {}
-            )
-            for node in ids
-        }
-        for node, vector in (memory or {}).items():
-            record = wire.TensorRecord(wire.vector_layout(vector), (vector,))
-            self.contexts[node].state[wire.MEMORY] = record
-        self._pool = ThreadPoolExecutor(threads, initializer=_use_one_core) if threads else None
+        self.contexts = {node: node_context(node, len(ids), run_config) for node in ids}
+        self._pool = ThreadPoolExecutor(threads, initializer=use_one_core) if threads else None
         self._map: Callable[..., Iterable[Any]] = self._pool.map if self._pool else map
 
     def get_node_ids(self) -> list[int]:
@@ -68,7 +56,7 @@ class LocalGrid(ExchangeGrid):
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> list[Message]:
+    ) -> Iterable[Message]:
         return list(self._map(self._deliver, messages))
 
     def close(self) -> None:
@@ -82,37 +70,60 @@ class LocalGrid(ExchangeGrid):
                 raise TypeError(f"The app returned {type(reply).__name__}, not a Message")
             return _own_copy(reply)
         except Exception as error:
-            return Message(Error(0, _reason(error)), reply_to=message)
+            return Message(Error(0, describe_error(error)), reply_to=message)
 
 
-class DirectGrid(LocalGrid):
-    """A simulation's own clients, which can also be asked to train without any message.
+class ClientGrid(LocalGrid):
+    """Some of an experiment's own clients. Sent the model as tensors, they answer with tensors.
 
     Args:
-        client_at: Returns a node's client.
-        momenta: A row for each node that trains.
+        momenta: The vectors in which the clients keep their momentum, and change it in place.
     """
 
     def __init__(
-        self,
-        client_at: Callable[[int], HonestClient | ByzantineClient],
-        nodes: int,
-        momenta: Tensor,
-        *,
-        threads: int = 0,
+        self, plan: Plan, nodes: Iterable[int], momenta: Mapping[int, Tensor], threads: int = 0
     ) -> None:
-        self._client_at, self._momenta = client_at, dict(enumerate(momenta))
-        app = make_client_app(lambda context: client_at(context.node_id))
-        super().__init__(app, nodes, threads=threads, memory=self._momenta)
+        # Mods get the global generators seeded, so only one client can run at a time.
+        threads = min(threads, 1) if plan.experiment.mods else threads
+        super().__init__(client_app(plan, plan.client_at), nodes, threads=threads)
+        self._plan, self._momenta = plan, momenta
+        for node, context in self.contexts.items():
+            context.node_config["num-partitions"] = plan.roster.clients
+            if node in momenta:
+                context.state[wire.MOMENTUM] = wire.vector_record(momenta[node])
 
-    def ask(self, task: Task, nodes: list[int]) -> Answers:
-        def answer(node: int) -> Parts | str:
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Replies:
+        requests = Requests.of(messages)
+        if not requests.holds_tensors:
+            return Replies.of(requests, super().send_and_receive(requests))
+        task = Request.read(requests.content, self._plan.device)
+
+        def answer(node: int) -> Answer:
             try:
-                return self._client_at(node).answer(task, self._momenta[node])
+                return self._plan.client_at(node).answer(task, self._momenta[node])
             except Exception as error:
-                return _reason(error)
+                return Error(0, describe_error(error))
 
-        return dict(zip(nodes, self._map(answer, nodes), strict=True))
+        answers = self._map(answer, requests.nodes)
+        return Replies(requests, dict(zip(requests.nodes, answers, strict=True)))
+
+
+class LocalEngine(Engine):
+    @contextlib.contextmanager
+    def start(self) -> Iterator[ExchangeGrid]:
+        plan, cores, light = self.plan, torch.get_num_threads(), is_light(self.plan)
+        self.momenta = plan.zero_momenta(plan.roster.clients)
+        serial = light or cores == 1 or plan.device.type == "cuda"
+        grid = ClientGrid(
+            plan,
+            range(plan.roster.clients),
+            dict(enumerate(self.momenta[: plan.trainers])),
+            threads=0 if serial else plan.experiment.workers or cores,
+        )
+        with torch_threads(1 if light else cores), contextlib.closing(grid):
+            yield grid
 
 
 def _own_copy(message: Message) -> Message:
@@ -130,13 +141,3 @@ def _own_copy(message: Message) -> Message:
     message = copy.copy(message)
     message.content = content
     return message
-
-
-def _reason(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-
-
-def _use_one_core() -> None:
-    torch.get_num_threads()  # a thread's first call overwrites its setting with the process's
-    torch.set_num_threads(1)

@@ -1,13 +1,24 @@
-"""Every use of Flower's and Ray's private interfaces. Each has a test of its effect."""
+"""The simulations' uses of Flower's and Ray's private interfaces. Each has a test of its effect."""
 
 import os
 from typing import Any
 
+from flwr.app import RecordDict
+from flwr.common import serde
+from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+
+def to_bytes(content: RecordDict) -> bytes:
+    return serde.recorddict_to_proto(content).SerializeToString()
+
+
+def from_bytes(data: bytes) -> RecordDict:
+    return serde.recorddict_from_proto(ProtoRecordDict.FromString(data))
+
 
 def allow_messages() -> None:
     """Let `Message`s be built outside Flower's runtimes, which otherwise set this identity."""
-    from flwr.supercore.task_identity import TaskIdentity
-
     for field in ("task_id", "run_id", "node_id"):
         if getattr(TaskIdentity, f"_{field}") is None:
             setattr(TaskIdentity, field, 1)

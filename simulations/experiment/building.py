@@ -1,6 +1,7 @@
 """From an experiment's keys to its strategy and the parts of its clients."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from simulations.data.augment import build_augment
 from simulations.data.dataset import Data
 from simulations.experiment.roster import Roster
 from simulations.models import MODELS, FlatLinear, build_loss, build_model
+from simulations.models.objectives import load_callable
+from simulations.plugins.loading import load_object, user_code
 from strategies import RobustFedAvg, RobustSGD, RobustStrategy
-from strategies.base import Options
+from strategies.reference import TrainFunction
 
 
 def choose_device(name: str) -> torch.device:
@@ -83,33 +86,55 @@ def build_attacker(
     )
 
 
+def build_mods(experiment: Experiment) -> list[Any]:
+    """Load the honest clients' Flower mods."""
+    return [load_callable(reference) for reference in experiment.mods]
+
+
 def build_strategy(
     experiment: Experiment,
     roster: Roster,
     layout: Layout,
     device: torch.device,
-    seed: int | None = None,
+    seed: int,
+    reference: TrainFunction | None,
 ) -> RobustStrategy:
-    """Build the server's strategy. In a simulation its seed follows from the experiment's."""
-    options = Options(
-        aggregator=experiment.aggregator,
-        seed=derive_seed(experiment.seed, "server") if seed is None else seed,
-        buffers=layout.buffers,
-        device=device,
+    """Build the server's strategy: that of the algorithm, or the user's subclass of it."""
+    options: dict[str, Any] = {
+        "f": roster.f,
+        "aggregator": experiment.aggregator,
+        "seed": seed,
+        "buffers": layout.buffers,
+        "reference": reference,
+        "device": device,
         # With so small a fraction, the least number of nodes is the sample's size.
-        fraction_train=1.0 if roster.per_round == roster.clients else 1e-9,
-        min_train_nodes=roster.per_round,
-        min_available_nodes=roster.per_round,
-    )
-    strategy: RobustStrategy
+        "fraction_train": 1.0 if roster.per_round == roster.clients else 1e-9,
+        "min_train_nodes": roster.per_round,
+        "min_available_nodes": roster.per_round,
+    }
     if experiment.algorithm == "sgd":
-        strategy = RobustSGD(f=roster.f, lr=experiment.lr_at, **options)
+        options["lr"] = experiment.lr_at
     else:
-        strategy = RobustFedAvg(
-            f=roster.f,
-            server_lr=experiment.server_lr,
-            server_momentum=experiment.server_momentum,
-            **options,
-        )
+        options |= {
+            "server_lr": experiment.server_lr,
+            "server_momentum": experiment.server_momentum,
+        }
+    build = strategy_class(experiment)
+    with user_code("Building the strategy"):
+        strategy = build(**options)
     strategy.quiet = True
     return strategy
+
+
+def strategy_class(experiment: Experiment) -> Callable[..., RobustStrategy]:
+    """Return the strategy's class, with any arguments that the key `strategy` binds."""
+    base = RobustSGD if experiment.algorithm == "sgd" else RobustFedAvg
+    if experiment.strategy is None:
+        return base
+    found = load_object(experiment.strategy)
+    if not (isinstance(cls := getattr(found, "func", found), type) and issubclass(cls, base)):
+        raise InputError(
+            f'Under algorithm = "{experiment.algorithm}", strategy must name a subclass of '
+            f"strategies.{base.__name__}, and {experiment.strategy} is none."
+        )
+    return found

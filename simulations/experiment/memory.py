@@ -1,12 +1,9 @@
 """How much memory a run needs."""
 
 import torch
-from torch import nn
 
 from fl_robust import (
-    ATTACKS,
     Aggregator,
-    Attack,
     Bucketing,
     Mimic,
     MinMax,
@@ -25,19 +22,16 @@ _CLIENT_BYTES = 8e3  # a client's Python objects
 _MARGIN = 1.1
 
 
-def is_light(plan: Plan) -> bool:
-    """Tell whether a round is so little work that a second thread would only slow it."""
-    size, experiment = plan.layout.sizes[0], plan.experiment
-    rows = experiment.batch_size or len(plan.data.x_train) // plan.roster.honest
-    convolves = any(isinstance(layer, nn.Conv2d) for layer in plan.learner.model.modules())
-    return not convolves and size * rows < 2e6 and size * plan.roster.per_round < 1e6
-
-
 def model_bytes(plan: Plan) -> int:
     layout = plan.layout
     return sum(
         size * dtype.itemsize for size, dtype in zip(layout.sizes, layout.dtypes, strict=True)
     )
+
+
+def constant_bytes(plan: Plan) -> int:
+    state = plan.learner.model.state_dict()
+    return sum(state[name].nbytes for name in plan.constants)
 
 
 def run_bytes(plan: Plan) -> float:
@@ -72,10 +66,13 @@ def check_memory(plan: Plan) -> None:
 def _footprint(plan: Plan) -> tuple[float, float]:
     """Return the bytes that a run needs on its device, and those in main memory on any device."""
     roster, x_train = plan.roster, plan.data.x_train
-    on_device = _vectors(plan) * model_bytes(plan)
+    copies = 3 + (plan.experiment.workers or torch.get_num_threads())  # each thread has a module
+    on_device = _vectors(plan) * model_bytes(plan) + copies * constant_bytes(plan)
     on_host = _square_bytes(plan) + roster.clients * _CLIENT_BYTES
-    if roster.attackers and not _attack(plan).omniscient:
+    if (attack := plan.attack) and plan.trainers > roster.honest:
         on_host += roster.attackers * 8 * len(x_train)  # each shuffles all the rows
+        if attack.poisons and not attack.flips_labels:
+            on_device += roster.attackers * x_train.nbytes
     data = x_train.nbytes if plan.device.type == "cuda" else 0
     return _MARGIN * on_device + data, _MARGIN * on_host + _KERNEL_BYTES
 
@@ -86,11 +83,13 @@ def _vectors(plan: Plan) -> int:
     n, stages = roster.per_round, _defence(plan).stages
     count = 12 + roster.clients  # the server's and a step's own, and the momenta
     count += 2 * min(roster.attackers, n)  # what they craft
-    lone_attackers = roster.attackers and not _attack(plan).omniscient
+    attackers_train = plan.trainers > roster.honest
     if experiment.algorithm == "fedavg":
         count += 3 * n  # the weights, and this round's and the last round's differences
-    elif lone_attackers or experiment.drop_rate or n < roster.clients:
+    elif attackers_train or experiment.drop_rate or n < roster.clients:
         count += 2 * n  # the momenta are not the round's matrix: this round's, and the last
+    if experiment.strategy or experiment.mods:
+        count += 3 * n  # the replies as messages, and the matrices that they are read into
     if experiment.engine != "local":
         count += roster.clients + 2 * n  # the workers' momenta, and the replies on their way
     elif plan.device.type == "cpu":
@@ -104,10 +103,9 @@ def _square_bytes(plan: Plan) -> int:
     """Estimate the peak of a round's n x n matrices. The attack's are gone before the defence's."""
     roster = plan.roster
     n, defence = roster.per_round, square_bytes(_defence(plan).stages, roster.per_round)
-    if not roster.attackers:
+    if (attack := plan.attack) is None:
         return defence
-    attack, honest = _attack(plan), min(roster.honest, n)
-    hidden = attack.innermost()
+    honest, hidden = min(roster.honest, n), attack.innermost()
     spread = isinstance(hidden, Mimic) and hidden.target == "spread"
     entries = 3 * honest**2 if spread or isinstance(hidden, MinMax | MinSum) else 0
     if "blended" in str(attack):  # itself, or hidden under another
@@ -117,7 +115,3 @@ def _square_bytes(plan: Plan) -> int:
 
 def _defence(plan: Plan) -> Aggregator:
     return make_aggregator(plan.experiment.aggregator, f=plan.roster.f)
-
-
-def _attack(plan: Plan) -> Attack:
-    return ATTACKS.build(plan.experiment.attack)

@@ -1,25 +1,28 @@
 """An experiment made concrete: its data split among its clients, and its model built."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
-from flwr.app import Context
+from torch import Tensor
 
-from clients import ByzantineClient, Client, HonestClient, Learner
-from fl_robust import InputError, Mimic
+from clients import ByzantineClient, HonestClient, Learner
+from fl_robust import ATTACKS, Attack, InputError, Mimic
 from fl_robust.layout import Layout
 from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
 from simulations.data.splitter import Splitter
 from simulations.experiment import building
+from simulations.experiment.constants import Constants, check_constants, find_constants
 from simulations.experiment.roster import Roster
+from simulations.experiment.server_rows import take_server_rows
 
 
 @dataclass
 class Plan:
-    """All that the server and the clients of a simulation are built from."""
+    """All that the server and the clients of a run are built from."""
 
     experiment: Experiment
     """With `clients`, `byzantine` and `f` resolved."""
@@ -29,6 +32,7 @@ class Plan:
     spans: list[slice]
     """Each honest client's training rows."""
     device: torch.device
+    server_rows: tuple[Tensor, Tensor] | None = None
 
     def __post_init__(self) -> None:
         self._clients: dict[int, HonestClient | ByzantineClient] = {}
@@ -45,12 +49,27 @@ class Plan:
         device = device or building.choose_device(experiment.device)
         data = data or load_data(experiment)
         roster = Roster.of(experiment, len(data.sites) if data.sites else None)
+        data, server_rows = take_server_rows(data, experiment)
         data, spans = (splitter or Splitter())(data, experiment, roster.honest)
-        return cls(roster.resolve(experiment), roster, data, spans, device)
+        return cls(roster.resolve(experiment), roster, data, spans, device, server_rows)
+
+    def with_data(self, data: Data) -> "Plan":
+        """Return a plan with nothing built yet, as another process needs it."""
+        return replace(self, data=data, server_rows=None)
 
     @cached_property
     def learner(self) -> Learner:
         return building.build_learner(self.experiment, self.data, self.device)
+
+    @cached_property
+    def constants(self) -> Constants:
+        return find_constants(self.learner.model, self.data.x_train[[0, -1]].to(self.device))
+
+    def adopt_constants(self, constants: Constants, whose: str) -> None:
+        """Take the constants of a checkpoint or of the server, if this plan's model has them."""
+        check_constants(self.learner.model, constants, whose)
+        self.constants = constants
+        vars(self).pop("layout", None)
 
     @cached_property
     def layout(self) -> Layout:
@@ -60,10 +79,18 @@ class Plan:
                     f"The model's parameter {name!r} holds NaN or an infinity, so no update of it "
                     "is a number. Use a large finite value, or keep those entries in a buffer."
                 )
-        return Layout.of_module(self.learner.model)
+        return Layout.of_module(self.learner.model, self.constants)
+
+    def zero_momenta(self, count: int) -> Tensor:
+        size, dtype = self.layout.sizes[0], self.layout.dtypes[0]
+        return torch.zeros(count, size, dtype=dtype, device=self.device)
 
     @cached_property
-    def label_counts(self) -> torch.Tensor | None:
+    def mods(self) -> list[Any]:
+        return building.build_mods(self.experiment)
+
+    @cached_property
+    def label_counts(self) -> Tensor | None:
         """How many rows of each class each honest client has. None for regression."""
         if self.data.classes is None:
             return None
@@ -76,33 +103,51 @@ class Plan:
             return None
         return torch.special.entr(counts / counts.sum(1, keepdim=True)).sum(1).tolist()
 
+    @property
+    def attack(self) -> Attack | None:
+        """The attack as its spec describes it, to read its traits from. None without attackers."""
+        return ATTACKS.build(self.experiment.attack) if self.roster.attackers else None
+
+    @property
+    def colluding(self) -> bool:
+        """Whether the attackers craft their updates together, from the honest ones."""
+        return (attack := self.attack) is not None and attack.omniscient
+
+    @property
+    def trainers(self) -> int:
+        """How many clients train. Colluders do only if they have poisoned rows to train on."""
+        idle = (attack := self.attack) is not None and attack.omniscient and not attack.poisons
+        return self.roster.honest if idle else self.roster.clients
+
     def attackers(self, own: HonestClient | None = None, **options: object) -> ByzantineClient:
         """Build the colluders, or with `own` one attacker that has data."""
+        if (attack := self.attack) and attack.flips_labels and self.data.classes is None:
+            raise InputError(f"{attack.name} needs classes, and this is a regression.")
         client = building.build_attacker(
             self.experiment, self.roster, own, classes=self.data.classes, **options
         )
-        if client.attack.flips_labels and self.data.classes is None:
-            raise InputError(f"{client.attack.name} needs classes, and this is a regression.")
         client.attack.label_entropy = self._label_entropy
         if isinstance(mimic := client.attack.innermost(), Mimic):
             mimic.craft(torch.eye(self.roster.honest, 2))  # refuses a target who does not exist
         return client
 
-    def client_for(self, context: Context) -> Client:
-        """Return the client in a node's place."""
-        return self.client_at(int(context.node_config["partition-id"]))
+    def honest_client(self, index: int, x: Tensor, y: Tensor) -> HonestClient:
+        training = building.build_training(self.experiment, self.data)
+        return HonestClient(self.learner, x, y, index=index, training=training)
 
     def client_at(self, index: int) -> HonestClient | ByzantineClient:
         """Return a client by its number. Its data moves to the device on first use."""
         if index not in self._clients:
-            honest = index < self.roster.honest
-            x, y = self.data.x_train, self.data.y_train
-            x, y = (x[self.spans[index]], y[self.spans[index]]) if honest else self._whole_data
-            training = building.build_training(self.experiment, self.data)
-            own = HonestClient(self.learner, x, y, index=index, training=training)
-            self._clients[index] = own if honest else self.attackers(own)
+            self._clients[index] = self._new_client(index)
         return self._clients[index]
 
+    def _new_client(self, index: int) -> HonestClient | ByzantineClient:
+        if index < self.roster.honest:
+            rows = self.spans[index]
+            return self.honest_client(index, self.data.x_train[rows], self.data.y_train[rows])
+        attacker = self.attackers(self.honest_client(index, *self._whole_data))
+        return attacker.own if self.colluding else attacker  # the adversary crafts for colluders
+
     @cached_property
-    def _whole_data(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _whole_data(self) -> tuple[Tensor, Tensor]:
         return self.data.x_train.to(self.device), self.data.y_train.to(self.device)

@@ -69,6 +69,11 @@ class Roster:
         defence = make_aggregator(experiment.aggregator, f=self.f)
         if isinstance(rule := defence.stages[-1], MoNNA) and rule.trusted >= self.honest:
             raise InputError(f"monna must trust an honest client: one of 0 to {self.honest - 1}.")
+        if "reference" in defence.needs and not experiment.server_samples:
+            raise InputError(
+                f"{defence.spec} needs a trusted update. Give the server rows of its own, as with "
+                "server_samples = 100."
+            )
         if self.per_round >= defence.min_n:
             defence.check(self.per_round)
             return

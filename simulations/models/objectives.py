@@ -1,6 +1,9 @@
-"""The loss that clients minimise, and the user's own metric."""
+"""The loss that clients minimise, and the user's own metrics."""
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +11,12 @@ from torch import Tensor
 
 from clients.learner import predicted_classes
 from clients.replica import Loss
-from simulations.config import DataSettings
+from fl_robust.metrics import Metric, metric_of
+from simulations.config import DataSettings, split_reference
 from simulations.data.dataset import Data
 from simulations.plugins.loading import load_object, user_code
 
-Metric = Callable[[Tensor, Tensor], float]
+Score = Callable[[Tensor, Tensor], float]
 
 
 def cross_entropy(outputs: Tensor, y: Tensor) -> Tensor:
@@ -38,7 +42,7 @@ def build_loss(settings: DataSettings, data: Data) -> Loss:
     """Return the function from a batch's outputs and targets to its mean loss."""
     if settings.loss is None:
         return cross_entropy if data.classes else half_squared_error
-    own = _own_function(settings.loss)
+    own = load_callable(settings.loss)
 
     def loss(outputs: Tensor, y: Tensor) -> Tensor:
         if isinstance(own, torch.nn.Module):
@@ -49,25 +53,36 @@ def build_loss(settings: DataSettings, data: Data) -> Loss:
     return loss
 
 
-def build_metric(settings: DataSettings, data: Data) -> Metric | None:
-    """Return the user's metric, if any. It sees a regression's prediction in the target's units."""
-    if settings.metric is None:
-        return None
-    own = _own_function(settings.metric)
+def build_metrics(settings: DataSettings, data: Data) -> list[tuple[Metric, Score]]:
+    """Return the user's metrics. They see a regression's prediction in the target's units."""
+    references = [("metric", settings.metric)] if settings.metric else []
+    for reference in settings.metrics:  # top_k(k=3) is called top_k_k_3
+        call = (split_reference(reference) or ("", reference))[1]
+        references.append((re.sub(r"\W+", "_", call).strip("_"), reference))
+    found: list[tuple[Metric, Score]] = []
+    for name, reference in references:
+        own = load_callable(reference)
+        function = getattr(own, "func", own)
+        metric = metric_of(function) or Metric("", "")
+        named_after_itself = metric.label == metric.name.replace("_", " ")
+        label = f"test {name.replace('_', ' ')}" if named_after_itself else metric.label
+        found.append(
+            (replace(metric, name=f"test_{name}", label=label), partial(_score, own, data))
+        )
+    return found
 
-    def metric(outputs: Tensor, y: Tensor) -> float:
-        outputs, y = _aligned(outputs.detach().cpu(), y.cpu())
-        if data.classes is None:
-            outputs, y = outputs.clone(memory_format=torch.contiguous_format), y.clone()
-            for values in predicted(outputs, None), y:  # views, scaled in place
-                values.mul_(data.target_std).add_(data.target_mean)
-        with user_code("The metric"):
-            return float(own(outputs, y))
 
-    return metric
+def _score(own: Any, data: Data, outputs: Tensor, y: Tensor) -> float:
+    outputs, y = _aligned(outputs.detach().cpu(), y.cpu())
+    outputs, y = outputs.clone(memory_format=torch.contiguous_format), y.clone()
+    if data.classes is None:
+        for values in predicted(outputs, None), y:  # views, scaled in place
+            values.mul_(data.target_std).add_(data.target_mean)
+    with user_code("The metric"):
+        return float(own(outputs, y))
 
 
-def _own_function(reference: str) -> Any:
+def load_callable(reference: str) -> Any:
     """Load a function, or make an instance of a class such as an nn.Module."""
     found = load_object(reference)
     with user_code(f"Building {reference}"):

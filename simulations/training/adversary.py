@@ -1,134 +1,139 @@
-"""Grids that stand between the strategy and the clients: the adversary, and a lossy network."""
+"""Grids that stand between the strategy and the engine: the adversary, and a lossy network."""
 
-from collections.abc import Iterable
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
-from flwr.app import Message, MessageType
+from flwr.app import Message, MetricRecord
 from torch import Tensor
 
 from clients import ByzantineClient
-from clients.request import Request, Task, config_in
-from fl_robust import wire
-from fl_robust.layout import Layout, Parts
+from clients.request import Request
+from fl_robust import Attack, wire
+from fl_robust.layout import Parts
 from fl_robust.seeding import stream
-from simulations.engines.local import Direct
+from simulations.experiment.plan import Plan
 from strategies.exchange import ExchangeGrid
-from strategies.screen import Answers, Screen, Updates, answered, arrays_in, attribute
+from strategies.incidents import ignore
+from strategies.protocol import Replies, Requests
+from strategies.screen import Contents, Screen, Updates, arrays_in, received
 
 
 class _Wrapper(ExchangeGrid):
-    def __init__(self, grid: ExchangeGrid, honest: int) -> None:
+    """Acts on training requests, and passes all others on."""
+
+    def __init__(self, grid: ExchangeGrid, plan: Plan) -> None:
         super().__init__()
-        self._grid, self._honest = grid, honest
-        self._direct = cast(Direct, grid)
+        self._grid, self._plan, self._honest = grid, plan, plan.roster.honest
 
     def get_node_ids(self) -> Iterable[int]:
         return self._grid.get_node_ids()
 
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        if (requests := Requests.of(messages)).is_training:
+            return self._train(requests, timeout)
+        return self._grid.send_and_receive(requests, timeout=timeout)
+
+    def _train(self, requests: Requests, timeout: float | None) -> Iterable[Message]:
+        raise NotImplementedError
+
+
+class Dropouts(_Wrapper):
+    """Loses the requests to honest clients at `drop_rate`, and those that `attack` ignores."""
+
+    def __init__(self, grid: ExchangeGrid, plan: Plan, attack: Attack | None) -> None:
+        super().__init__(grid, plan)
+        self._attack = attack
+
+    def _train(self, requests: Requests, timeout: float | None) -> Iterable[Message]:
+        experiment, silent = self._plan.experiment, set[int]()
+        round_ = wire.config_in(requests.content)[wire.ROUND]
+        if experiment.drop_rate:
+            draws = stream(experiment.seed, "dropouts", str(round_)).random(self._honest)
+            silent.update((draws < experiment.drop_rate).nonzero()[0].tolist())
+        if self._attack and self._attack.is_silent(round_):
+            silent.update(node for node in requests.nodes if node >= self._honest)
+        if silent:
+            requests = requests.only([node for node in requests.nodes if node not in silent])
+        return self._grid.send_and_receive(requests, timeout=timeout)
+
 
 class Adversary(_Wrapper):
-    """Asks the honest nodes first, shows their updates to the colluders, and answers for those.
+    """Asks the honest clients first, shows their updates to the colluders, and answers for those.
 
-    The nodes from `honest` on are Byzantine. No update leaves this process. Where the engine
-    keeps the clients' updates as the `rows` of one matrix, the crafted ones join them there.
+    No update leaves this process. Colluders who poison their data train with the honest clients.
+
+    Args:
+        trusted_update: Gives the server's own, with which an adaptive attack tries the defence.
+        momenta: The engine's matrix of the clients' updates. Crafted ones join them there, so that
+            the strategy finds all of a round's updates in one matrix.
     """
 
     def __init__(
         self,
         grid: ExchangeGrid,
-        honest: int,
+        plan: Plan,
         colluders: ByzantineClient,
-        layout: Layout,
-        rows: Tensor | None = None,
+        trusted_update: Callable[[], Tensor | None],
+        momenta: Tensor | None,
     ) -> None:
-        super().__init__(grid, honest)
-        self.colluders, self._rows = colluders, rows
-        self._places = None if rows is None else rows.unbind()
-        self._screen = Screen(layout)
+        super().__init__(grid, plan)
+        self._colluders, self._trusted_update = colluders, trusted_update
+        self._poisons, self._buffers = colluders.attack.poisons, plan.layout.buffers
+        self._spare = None if momenta is None or self._poisons else momenta[self._honest :]
+        self._spare_rows = () if self._spare is None else self._spare.unbind()
+        self._screen = Screen()
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> list[Message]:
-        passed, held = {}, []
-        for message in messages:
-            node = message.metadata.dst_node_id
-            if node >= self._honest and message.metadata.message_type == MessageType.TRAIN:
-                held.append(message)
-            else:
-                passed[node] = message
-        replies = list(self._grid.send_and_receive(passed.values(), timeout=timeout))
-        if not held or self.colluders.attack.is_silent(config_in(held[0])[wire.ROUND]):
+    def _train(self, requests: Requests, timeout: float | None) -> Replies:
+        attackers = [node for node in requests.nodes if node >= self._honest]
+        honest = requests.only([node for node in requests.nodes if node < self._honest])
+        asked = requests if self._poisons else honest
+        replies = Replies.of(asked, self._grid.send_and_receive(asked, timeout=timeout))
+        if not attackers:
             return replies
-        return replies + self._answer(held, passed, replies)
+        request = Request.read(requests.only(attackers).content, self._plan.device, self._buffers)
+        contents, own = received(honest, replies, ignore), None
+        if self._poisons:
+            trained = self._updates(request, received(requests.only(attackers), replies, ignore))
+            # One whose training failed or overflowed keeps that answer, for the strategy to report.
+            attackers, own = trained.nodes, trained.matrices[0].clone()
+        seen = self._updates(request, contents)
+        forged: list[Any] = self._forge(request, seen, attackers, own)
+        if not requests.holds_tensors:  # they copy an honest client's metrics
+            model: Any = contents[seen.nodes[0]] if seen.nodes else {}
+            metrics = next((r for r in model.values() if isinstance(r, MetricRecord)), None)
+            forged = [request.reply(parts, metrics) for parts in forged]
+        return Replies(requests, replies.answers | dict(zip(attackers, forged, strict=True)))
 
-    def ask(self, task: Task, nodes: list[int]) -> Answers:
-        passed = [node for node in nodes if node < self._honest]
-        answers = self._direct.ask(task, passed)
-        held = [node for node in nodes if node >= self._honest]
-        if held and not self.colluders.attack.is_silent(task.round):
-            rows, relative = answered(passed, answers, _ignore), not task.wants_gradient
-            seen = self._screen.of_parts(rows, task.model, _ignore, relative=relative)
-            answers.update(zip(held, self._forge(task, seen, held), strict=True))
-        return answers
+    def _updates(self, request: Request, contents: Contents) -> Updates:
+        arrays, relative = arrays_in(contents, ignore), not request.wants_gradient
+        return self._screen(arrays, request.layout, request.model, ignore, relative=relative)
 
-    def _answer(
-        self, held: list[Message], asked: dict[int, Message], replies: list[Message]
-    ) -> list[Message]:
-        device = None if self._rows is None else self._rows.device
-        request = Request.read(held[0], device, self._screen.layout.buffers)
-        contents = attribute(asked, replies, _ignore)
-        records = arrays_in(contents, _ignore)
-        seen = self._screen(records, request.model, _ignore, relative=not request.wants_gradient)
-        forged = self._forge(request, seen, [message.metadata.dst_node_id for message in held])
-        metrics: Any = contents[seen.nodes[0]].get(wire.METRICS) if seen.nodes else None
-        return [
-            request.reply(parts, metrics, to=message)
-            for message, parts in zip(held, forged, strict=True)
-        ]
-
-    def _forge(self, task: Task, seen: Updates, nodes: list[int]) -> list[Parts]:
+    def _forge(
+        self, request: Request, seen: Updates, attackers: list[int], own: Tensor | None
+    ) -> list[Parts]:
         if seen.nodes:
-            buffers = seen.median_buffers(task.model)
-            crafted = self.colluders.collude(
-                seen.matrices[0], round=task.round, count=len(nodes), ids=seen.nodes
+            buffers = seen.median_buffers(request.model)
+            reference = self._trusted_update() if self._colluders.attack.adaptive else None
+            crafted = self._colluders.collude(
+                seen.matrices[0],
+                round=request.round,
+                count=len(attackers),
+                ids=seen.nodes,
+                attacker_ids=attackers,
+                own=own,
+                layout=request.layout,
+                model=request.model[0],
+                reference=reference if reference is None or reference.isfinite().all() else None,
             )
         else:
-            buffers = task.model[1:]
-            crafted = torch.zeros_like(task.model[0]).expand(len(nodes), -1)
-        answers = task.answer_for(crafted)
-        if self._rows is None or self._places is None:
-            return [(answer, *buffers) for answer in answers]
-        # Successive rows, whichever nodes were sampled: colluders keep no momentum there.
-        places = slice(self._honest, self._honest + len(nodes))
-        self._rows[places] = answers
-        return [(answer, *buffers) for answer in self._places[places]]
-
-
-def _ignore(node: int, kind: str, reason: str) -> None:
-    """The strategy will report what is wrong with a reply."""
-
-
-class Dropouts(_Wrapper):
-    """Loses each training request to an honest node with probability `rate`."""
-
-    def __init__(self, grid: ExchangeGrid, honest: int, rate: float, seed: int) -> None:
-        super().__init__(grid, honest)
-        self._rate, self._seed = rate, seed
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        messages = list(messages)
-        if messages and messages[0].metadata.message_type == MessageType.TRAIN:
-            silent = self._silent(config_in(messages[0])[wire.ROUND])
-            messages = [m for m in messages if m.metadata.dst_node_id not in silent]
-        return self._grid.send_and_receive(messages, timeout=timeout)
-
-    def ask(self, task: Task, nodes: list[int]) -> Answers:
-        silent = self._silent(task.round)
-        return self._direct.ask(task, [node for node in nodes if node not in silent])
-
-    def _silent(self, round_: object) -> set[int]:
-        draws = stream(self._seed, "dropouts", str(round_)).random(self._honest)
-        return set((draws < self._rate).nonzero()[0].tolist())
+            buffers = request.model[1:]
+            crafted = torch.zeros_like(request.model[0]).expand(len(attackers), -1)
+        answers: Any = request.answer_for(crafted)
+        if self._spare is not None and request.layout is self._plan.layout:
+            # The first rows, whichever attackers were sampled: colluders keep no momentum there.
+            self._spare[: len(attackers)] = answers
+            answers = self._spare_rows[: len(attackers)]
+        return [(answer, *buffers) for answer in answers]

@@ -1,31 +1,45 @@
 """Scoring a model on the honest clients' training rows and on the test rows."""
 
 import math
-from typing import Protocol
+from collections import Counter
 
 import torch
 from torch import Tensor
 
+from fl_robust import Attack, InputError
 from fl_robust.layout import Parts
 from simulations.experiment.plan import Plan
-from simulations.models.objectives import build_metric, predicted
+from simulations.models.objectives import build_metrics, predicted
+from simulations.plugins.loading import seeded, user_code
+from simulations.storage.metrics import METRICS, Scores
+from simulations.storage.run_folder import INPUT_KEYS
+from simulations.training.statistics import Tally
 
-Scores = dict[str, float | None]
-
-
-class Evaluate(Protocol):
-    def __call__(self, model: Parts, *, final: bool) -> Scores:
-        """Return the same keys each time, `train_loss` among them."""
+_SUMMARY_KEYS = (*INPUT_KEYS, "status", "round", "rounds", "guaranteed", "device", "metrics")
 
 
 class Evaluator:
-    """Scores a simulation. Until the final call, each split is thinned to `eval_samples` rows."""
+    """Scores a simulation. Until the final call, each split is thinned to `eval_samples` rows.
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._metric = build_metric(plan.experiment, plan.data)
+    Attributes:
+        names: Of the scores that it gives where there are test rows, in their order.
+        declared: The metrics that the summary must describe, as they are not built in.
+    """
 
-    def __call__(self, model: Parts, *, final: bool) -> Scores:
+    def __init__(self, plan: Plan, attack: Attack | None = None) -> None:
+        self._plan, self._own = plan, build_metrics(plan.experiment, plan.data)
+        self._attacks = attack.metrics() if attack else {}
+        metrics = [*(metric for metric, _ in self._own), *self._attacks]
+        self.declared = [metric for metric in metrics if metric != METRICS.get(metric.name)]
+        by_task = "worst_class_accuracy" if plan.data.classes else "test_rmse"
+        self.names = ["train_loss", "test_loss", "test_accuracy", by_task]
+        self.names += (metric.name for metric in metrics)
+        taken = {*METRICS, *_SUMMARY_KEYS, *Tally().figures(plan.roster)} - {"test_metric"}
+        for name, count in Counter([*taken, *(metric.name for metric in metrics)]).items():
+            if count > 1:
+                raise InputError(f"A run already records {name}. Rename your metric's function.")
+
+    def __call__(self, model: Parts, *, final: bool, report: object = None) -> Scores:
         limit = 0 if final else self._plan.experiment.eval_samples
         return {"train_loss": self._honest_loss(model, limit), **self._test(model, limit)}
 
@@ -50,7 +64,8 @@ class Evaluator:
         if not len(data.x_test):
             return {"test_accuracy": None}
         step = _stride(len(data.x_test), limit)
-        outputs, y = self._predict(model, data.x_test[::step]).cpu(), data.y_test[::step]
+        x, y = data.x_test[::step], data.y_test[::step]
+        outputs = self._predict(model, x).cpu()
         on_device = outputs.to(self._plan.device), y.to(self._plan.device)
         scores: Scores = {"test_loss": float(self._plan.learner.loss(*on_device))}
         guesses = predicted(outputs, data.classes)
@@ -64,8 +79,14 @@ class Evaluator:
             recall = y[right].bincount(minlength=len(counts)).double() / counts
             scores["test_accuracy"] = int(right.sum()) / len(y)
             scores["worst_class_accuracy"] = float(recall[counts > 0].min())
-        if self._metric is not None:
-            scores["test_metric"] = float(self._metric(outputs, y))
+        scores |= {metric.name: score(outputs, y) for metric, score in self._own}
+        for metric, measure in self._attacks.items():
+            with (
+                seeded(self._plan.experiment.seed, "metric"),
+                user_code(f"The metric {metric.name}"),
+            ):
+                value = measure(lambda rows: self._predict(model, rows).cpu(), x.clone(), y.clone())
+                scores[metric.name] = float(value)
         return scores
 
     def _predict(self, model: Parts, x: Tensor) -> Tensor:

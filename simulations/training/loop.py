@@ -1,209 +1,223 @@
-"""The rounds of one run, over any Grid: train, record, checkpoint, and resume."""
+"""The rounds of one run, on any engine: train, record, checkpoint, and resume."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, cast
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord
 from torch import Tensor
 
-from clients.request import Task
-from fl_robust import Attack, InputError, wire
-from fl_robust.layout import Layout, Parts
-from simulations.config import Experiment
-from simulations.engines.local import Direct
-from simulations.experiment.roster import Roster
+from fl_robust import InputError, wire
+from fl_robust.layout import Parts
+from simulations.engines.base import Engine, Evaluate
+from simulations.plugins.loading import seeded, user_code
+from simulations.storage.metrics import Scores
 from simulations.storage.run_folder import INCIDENTS, METRICS, WEIGHTS, Checkpoint, RunFolder
-from simulations.training.evaluation import Evaluate, Scores
+from simulations.training.progress import OnRound, Progress
+from simulations.training.state import Stateful
 from simulations.training.statistics import Tally, measured_kappa
-from strategies import Incident, RobustStrategy
+from strategies import Incident, RobustStrategy, RoundResult
 from strategies.exchange import ExchangeGrid
+from strategies.protocol import Requests
 
-
-@dataclass
-class Progress:
-    round: int
-    scores: Scores | None
-
-
-OnRound = Callable[[Progress], object]
-
-_WEIGHINGS = 5
+_WEIGHED_ROUNDS = 5
 """Clients' weights cost extra to trace, so about this many rounds of each row record them."""
 
 _CHECKPOINT_SHARE = 0.05
 """Checkpoints come less often than asked where they would take more of the time than this."""
 
+_UNGUARDED = contextlib.nullcontext()
 
-@dataclass
+
 class Loop:
-    """One sitting of a run.
+    """A run at round 0, or wherever `resume` puts it.
 
-    Attributes:
-        arrays: The model, as the kind of record that the Grid can carry.
-        keepers: The nodes that keep momentum, which checkpoints fetch and return.
-        attack: The colluders' attack, whose state is checkpointed too.
-        simulated: Whether the clients are ours, so that an error in one is a fault to stop at.
-        direct: Whether the Grid is `Direct`, so that training needs no messages.
+    Args:
+        grid: The engine's, behind the adversary and the dropouts.
+        stateful: By name, all that a checkpoint holds beside the model.
     """
 
-    experiment: Experiment
-    roster: Roster
-    folder: RunFolder
-    strategy: RobustStrategy
-    grid: ExchangeGrid
-    layout: Layout
-    arrays: ArrayRecord
-    evaluate: Evaluate
-    keepers: Sequence[int]
-    attack: Attack | None = None
-    on_round: OnRound | None = None
-    simulated: bool = True
-    direct: bool = False
-    timeout: float | None = None
-    round: int = 0
-    seconds: float = 0.0
-    """The time that all rounds so far took, without evaluations and checkpoints."""
-    window: Tally = field(default_factory=Tally)
-    total: Tally = field(default_factory=Tally)
+    def __init__(
+        self,
+        engine: Engine,
+        folder: RunFolder,
+        strategy: RobustStrategy,
+        grid: ExchangeGrid,
+        evaluate: Evaluate,
+        stateful: Mapping[str, Stateful],
+    ) -> None:
+        self.engine, self.folder, self.strategy, self.grid = engine, folder, strategy, grid
+        self.evaluator, self._stateful = evaluate, stateful
+        self._plan, self._experiment = engine.plan, engine.experiment
+        self.round = 0
+        self._seconds = 0.0  # of all rounds so far, without evaluations and checkpoints
+        self._window, self._total = Tally(), Tally()
+        self._arrays: ArrayRecord
+        self._set_model(self._plan.layout.pack(self._plan.learner.model.state_dict()))
 
     @property
     def model(self) -> Parts:
-        return tuple(part.to(self.strategy.device) for part in wire.read(self.arrays, self.layout))
+        return self._read(self._arrays)
 
-    def run(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return the global model as the module's own state dict."""
+        return self._plan.learner.state_dict(self._plan.layout, self.model)
+
+    def evaluate(self, model: Parts, *, final: bool) -> Scores:
+        def report(node: int, kind: str, reason: str) -> None:
+            self.folder.append(
+                INCIDENTS, (), [(self.round, node, kind, 0, f"in scoring: {reason}")]
+            )
+
+        return self.evaluator(model, final=final, report=report)
+
+    def run(self, on_round: OnRound | None = None, *, weights: bool = False) -> dict[str, Any]:
         """Train up to the last round, and return the figures of the summary.
 
+        With `weights`, `on_round` sees the clients' weights in every round, and else in some.
         A checkpoint precedes its round's row of metrics. So the last row, which is scored on
         all the data, is no part of the history from which a longer run goes on.
         """
-        experiment, status = self.experiment, "completed"
-        due = time.monotonic() + experiment.checkpoint_seconds
         self.folder.append(INCIDENTS, ("round", "client", "kind", "refused", "reason"), [])
+        status, roster = self._train_rounds(on_round, weights), self._plan.roster
+        if status == "completed" and self._total.skipped == self.round:
+            raise InputError(
+                f"No round had the {self.strategy.aggregator.quorum} usable replies that a "
+                f"step needs. See {self.folder.path / INCIDENTS}."
+            )
+        if status != "diverged":
+            self.checkpoint()
+        scores = self.evaluate(self.model, final=True)
+        self._record(scores)
+        if status != "stopped":
+            self._goes_on(on_round, scores)
+        # A subclass may do anything with the rule's result, so it must claim the guarantee itself.
+        claimed = not self._experiment.strategy or vars(type(self.strategy)).get("robust", False)
+        return {
+            "status": "diverged" if _blew_up(scores) else status,
+            "rounds": self.round,
+            **scores,
+            **self._total.figures(roster),
+            "guaranteed": bool(claimed)
+            and self.strategy.aggregator.guaranteed(roster.per_round)
+            and not (self._total.over_f or self._total.padded or self._total.unguarded),
+            "seconds_per_round": self._seconds / max(1, self.round),
+        }
+
+    def _train_rounds(self, on_round: OnRound | None, weights: bool) -> str:
+        """Return how the rounds ended, as the summary's status."""
+        experiment = self._experiment
+        due = time.monotonic() + (interval := experiment.checkpoint_seconds)
         while self.round < experiment.rounds:
             if (start := time.monotonic()) >= due:
                 self.checkpoint()
                 pause = (time.monotonic() - start) / _CHECKPOINT_SHARE
-                due = start + (
-                    experiment.checkpoint_seconds and max(experiment.checkpoint_seconds, pause)
-                )
+                due = start + (interval and max(interval, pause))
             scores = None
             if self.round % experiment.eval_every == 0:
                 scores = self.evaluate(self.model, final=False)
                 if _blew_up(scores):
-                    break
+                    return "diverged"
+            if not self._goes_on(on_round, scores):
+                return "stopped"
+            if scores is not None:
                 self._record(scores)
-            if self.on_round:
-                self.on_round(Progress(self.round, scores))
-            if not self.train_round():
-                status = "diverged"
-                break
-        if self.round == experiment.rounds and status == "completed":
-            if self.total.skipped == self.round:
-                raise InputError(
-                    f"No round had the {self.strategy.aggregator.quorum} usable replies that a "
-                    f"step needs. See {self.folder.path / INCIDENTS}."
-                )
-            self.checkpoint()
-        scores = self.evaluate(self.model, final=True)
-        self._record(scores)
-        if self.on_round:
-            self.on_round(Progress(self.round, scores))
-        if self.round < experiment.rounds or _blew_up(scores):
-            status = "diverged"
-        return {
-            "status": status,
-            "rounds": self.round,
-            **scores,
-            **self.total.figures(self.roster),
-            "guaranteed": self.strategy.aggregator.guaranteed(self.roster.per_round)
-            and not (self.total.over_f or self.total.padded or self.total.unguarded),
-            "seconds_per_round": self.seconds / max(1, self.round),
-        }
+            if not self.train_round(weights=weights):
+                return "diverged"
+        return "completed"
 
-    def train_round(self) -> bool:
+    def _goes_on(self, on_round: OnRound | None, scores: Scores | None) -> bool:
+        if on_round is not None:
+            last, arrays, plan = self.strategy.last, self._arrays, self._plan
+            weights = {}
+            if last is not None and last.weights is not None:
+                weights = dict(zip(last.nodes, last.weights.tolist(), strict=True))
+            progress = Progress(
+                self.round,
+                scores and dict(scores),
+                weights,
+                lambda: plan.learner.state_dict(plan.layout, self._read(arrays)),
+            )
+            on_round(progress)
+            if progress.stopped:
+                return False
+        self.engine.between_rounds(self.round, self.strategy)
+        return True
+
+    def train_round(self, *, weights: bool = False) -> bool:
         """Run the next round. Return whether training can go on."""
-        start, round_ = time.perf_counter(), self.round + 1
-        strategy, roster = self.strategy, self.roster
-        strategy.record_weights = self.round % max(1, self.experiment.eval_every // _WEIGHINGS) == 0
-        nodes, arrays = self._exchange(round_)
-        result, incidents = strategy.last, self._take_incidents()
-        assert arrays is not None and result is not None
+        start, roster, strategy = time.perf_counter(), self._plan.roster, self.strategy
+        weighed = self.round % max(1, self._experiment.eval_every // _WEIGHED_ROUNDS) == 0
+        strategy.record_weights, strategy.last = weighed or weights, None
+        nodes, arrays = self._exchange(self.round + 1)
+        incidents = self._take_incidents()
+        if (result := strategy.last) is None:  # a subclass has aggregated by itself
+            outcome: Any = "too few replies" if arrays is None else "stepped"
+            result = RoundResult(outcome, [], self.model[0][:0])
         kappa = measured_kappa(result, roster.honest)
         refused = sum(incident.refused for incident in incidents)
         attackers = sum(node >= roster.honest for node in nodes)
-        for tally in (self.window, self.total):
-            tally.add(result, roster, kappa, refused, attackers)
-        self.arrays, self.round = arrays, round_
-        self.seconds += time.perf_counter() - start
+        for tally in (self._window, self._total):
+            tally.add(result, roster, kappa, refused, attackers, weighed)
+        self._arrays, self.round = self._arrays if arrays is None else arrays, self.round + 1
+        self._seconds += time.perf_counter() - start
         overflowed = sum(i.kind == "nonfinite" and i.node < roster.honest for i in incidents)
-        # More than f of them cannot all be attackers: the model itself is beyond use.
-        stuck = result.outcome != "stepped" and overflowed > (0 if self.simulated else roster.f)
+        # More than f sites cannot all be attackers: the model itself is beyond use.
+        tolerated = 0 if self.engine.simulated else roster.f
+        stuck = result.outcome != "stepped" and overflowed > tolerated
         return not (stuck or result.outcome == "overflow")
 
+    def _exchange(self, round_: int) -> tuple[list[int], ArrayRecord | None]:
+        """Return the nodes that the strategy asked, and the model that it made of their replies."""
+        strategy, subclassed = self.strategy, self._experiment.strategy is not None
+        settings: Any = {wire.LR: self._experiment.lr_at(round_), wire.ROUND: round_}
+        with self._hook("configure_train", round_) if subclassed else _UNGUARDED:
+            messages = strategy.configure_train(
+                round_, self._arrays, ConfigRecord(settings), self.grid
+            )
+            for message in messages if subclassed else ():  # it may have built its own config
+                config: Any = message.content.setdefault(strategy.configrecord_key, ConfigRecord())
+                config.update(settings | dict(config))
+        requests = Requests.of(messages)
+        replies = self.grid.send_and_receive(requests, timeout=self.engine.timeout)
+        with self._hook("aggregate_train", round_) if subclassed else _UNGUARDED:
+            arrays = strategy.aggregate_train(round_, list(replies) if subclassed else replies)[0]
+            if subclassed and arrays is not None:
+                self._read(arrays)  # to refuse another model than the clients have
+        return requests.nodes, arrays
+
+    @contextlib.contextmanager
+    def _hook(self, name: str, round_: int) -> Iterator[None]:
+        with seeded(self._experiment.seed, name, round_), user_code(f"The strategy's {name}"):
+            yield
+
     def checkpoint(self) -> None:
-        groups: dict[str, Any] = {
-            "model": dict(enumerate(self.model)),
-            "strategy": self.strategy.state_dict(),
-            "attack": self.attack.state_dict() if self.attack else {},
-            "momentum": self._export_momenta(),
-        }
+        groups: dict[str, Any] = {name: part.state_dict() for name, part in self._stateful.items()}
+        groups["model"] = dict(enumerate(self.model))
         tensors = {f"{name}.{k}": v for name, group in groups.items() for k, v in group.items()}
-        state = {"round": self.round, "seconds": self.seconds}
-        tallies = {"window": asdict(self.window), "total": asdict(self.total)}
+        state = {"round": self.round, "seconds": self._seconds, "constants": self._plan.constants}
+        tallies = {"window": asdict(self._window), "total": asdict(self._total)}
         self.folder.save_checkpoint(Checkpoint(tensors, state | tallies))
 
     def resume(self, checkpoint: Checkpoint) -> None:
         state, saved = checkpoint.state, checkpoint.under("model.")
-        self.round, self.seconds = state["round"], state["seconds"]
-        self.window, self.total = Tally(**state["window"]), Tally(**state["total"])
-        model = tuple(saved[str(i)].to(self.strategy.device) for i in range(len(saved)))
-        self.arrays = wire.write(self.layout, model, like=self.arrays)
-        self.strategy.load_state_dict(checkpoint.under("strategy."))
-        if self.attack:
-            self.attack.load_state_dict(checkpoint.under("attack."))
-        requests = []
-        for node, momentum in checkpoint.under("momentum.").items():
-            record = wire.write(wire.vector_layout(momentum), (momentum,), like=self.arrays)
-            requests.append(
-                Message(RecordDict({wire.ARRAYS: record}), int(node), wire.RESTORE_MEMORY)
-            )
-        self._query(requests)
+        self.round, self._seconds = state["round"], state["seconds"]
+        self._window, self._total = Tally(**state["window"]), Tally(**state["total"])
+        self._set_model(tuple(saved[str(i)] for i in range(len(saved))))
+        for name, part in self._stateful.items():
+            part.load_state_dict(checkpoint.under(f"{name}."))
 
-    def _exchange(self, round_: int) -> tuple[list[int], ArrayRecord | None]:
-        """Return the nodes that the strategy asked, and the model that it made of their answers."""
-        strategy, lr = self.strategy, self.experiment.lr_at(round_)
-        if self.direct:
-            nodes, settings = strategy.open_round(round_, self.arrays, self.grid)
-            task = Task({wire.LR: lr, wire.ROUND: round_, **settings}, self.layout, self.model)
-            answers = cast(Direct, self.grid).ask(task, nodes)
-            return nodes, strategy.close_round(round_, nodes, answers)
-        config = ConfigRecord({wire.LR: lr})
-        requests = strategy.configure_train(round_, self.arrays, config, self.grid)
-        replies = self.grid.send_and_receive(requests, timeout=self.timeout)
-        nodes = [request.metadata.dst_node_id for request in requests]
-        return nodes, strategy.aggregate_train(round_, replies)[0]
+    def _set_model(self, model: Parts) -> None:
+        """A user's hooks and mods get plain Flower records, which are alike on every engine."""
+        plain = self.engine.momenta is None or self._experiment.strategy or self._experiment.mods
+        model = tuple(part.to(self._plan.device) for part in model)
+        self._arrays = (wire.write if plain else wire.TensorRecord)(self._plan.layout, model)
 
-    def _export_momenta(self) -> dict[int, Tensor]:
-        layout, momenta, empty = wire.vector_layout(self.model[0]), {}, RecordDict()
-        for reply in self._query([Message(empty, n, wire.EXPORT_MEMORY) for n in self.keepers]):
-            try:
-                record = wire.only_arrays(reply.content)[1]
-                momenta[reply.metadata.src_node_id] = wire.read(record, layout)[0]
-            except wire.Malformed:  # it has not trained yet, or it forfeits its own momentum
-                continue
-        return momenta
-
-    def _query(self, requests: list[Message]) -> list[Message]:
-        replies = list(self.grid.send_and_receive(requests, timeout=self.timeout))
-        for reply in replies:
-            if reply.has_error() and self.simulated:
-                raise InputError(
-                    f"Client {reply.metadata.src_node_id} failed: {reply.error.reason}"
-                )
-        return [reply for reply in replies if reply.has_content()]
+    def _read(self, arrays: ArrayRecord) -> Parts:
+        return tuple(part.to(self._plan.device) for part in wire.read(arrays, self._plan.layout))
 
     def _take_incidents(self) -> list[Incident]:
         incidents = list(self.strategy.incidents)
@@ -212,21 +226,22 @@ class Loop:
             rows = [(i.round, i.node, i.kind, int(i.refused), i.reason) for i in incidents]
             self.folder.append(INCIDENTS, (), rows)
         for incident in incidents:
-            if incident.kind == "error" and self.simulated:
+            if incident.kind == "error" and self.engine.simulated:
                 raise InputError(
                     f"Client {incident.node} failed in round {incident.round}: {incident.reason}"
                 )
         return incidents
 
     def _record(self, scores: Scores) -> None:
-        row = {"round": self.round, **scores, **self.window.figures(self.roster)}
-        if traced := self.experiment.trace_parameters:
+        roster = self._plan.roster
+        row = {"round": self.round, **scores, **self._window.figures(roster)}
+        if traced := self._experiment.trace_parameters:
             row |= {f"theta_{i}": value for i, value in enumerate(self.model[0][:traced].tolist())}
         self.folder.append(METRICS, row, [row.values()])
-        weights = [f"{weight:.5g}" for weight in self.window.weights()]
-        header = ["round", *(f"client_{i}" for i in range(self.roster.clients))]
-        self.folder.append(WEIGHTS, header, [[self.round, *map(float, weights)]] if weights else [])
-        self.window = Tally()
+        weights = [float(f"{weight:.5g}") for weight in self._window.weights()]
+        header = ["round", *(f"client_{i}" for i in range(roster.clients))]
+        self.folder.append(WEIGHTS, header, [[self.round, *weights]] if weights else [])
+        self._window = Tally()
 
 
 def _blew_up(scores: Scores) -> bool:

@@ -37,7 +37,13 @@ class Tally:
     weight_rounds: int = 0
 
     def add(
-        self, result: RoundResult, roster: Roster, kappa: float | None, refused: int, attackers: int
+        self,
+        result: RoundResult,
+        roster: Roster,
+        kappa: float | None,
+        refused: int,
+        attackers: int,
+        weighed: bool,
     ) -> None:
         self.refused += refused
         self.skipped += result.outcome != "stepped"
@@ -48,7 +54,7 @@ class Tally:
             self.kappa_max = max(kappa, self.kappa_max or 0.0)
             self.kappa_sum += kappa
             self.kappa_rounds += 1
-        if result.weights is not None:
+        if weighed and result.weights is not None:
             self.weight_sums = self.weight_sums or [0.0] * roster.clients
             self.weight_rounds += 1
             for node, weight in zip(result.nodes, result.weights.tolist(), strict=True):

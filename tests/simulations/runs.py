@@ -5,13 +5,12 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from simulations.config import Experiment
-from simulations.runner import Run, run_experiment
+from simulations.runner import run_experiment
 
 SMALL = {
     "model": "logreg",
@@ -32,10 +31,12 @@ def run(folder, **keys):
     return run_experiment(small(**keys), folder, report=False)
 
 
-def use_messages(monkeypatch):
-    """Have the local engine train through messages, as the other engines do."""
-    loop = Run.loop
-    monkeypatch.setattr(Run, "loop", lambda *args: replace(loop(*args), direct=False))
+def pass_on(message, context, call_next):
+    return call_next(message, context)
+
+
+MESSAGES = {"mods": f"{__file__}:pass_on"}
+"""With any mod, the local engine trains through plain Flower messages."""
 
 
 def words(**keys):

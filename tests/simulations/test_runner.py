@@ -15,7 +15,7 @@ from simulations.engines.local import LocalGrid
 from simulations.models import build_model
 from simulations.runner import Run, run_experiment
 from simulations.storage.experiment_file import load_experiment
-from tests.simulations.runs import results, run, small, table, use_messages
+from tests.simulations.runs import MESSAGES, results, run, small, table
 
 
 def test_the_default_defence_learns_where_the_mean_fails(tmp_path):
@@ -200,14 +200,13 @@ def test_the_order_of_replies_does_not_matter(tmp_path, monkeypatch):
     keys = {"aggregator": "bucketing+krum", "clients": 14, "attack": "mimic"}
     run(tmp_path / "expected", **keys)
     exchange, shuffler = LocalGrid.send_and_receive, random.Random(0)
-    use_messages(monkeypatch)
 
     def shuffled(self, messages, timeout=None):
         messages = list(messages)
         return exchange(self, shuffler.sample(messages, len(messages)))
 
     monkeypatch.setattr(LocalGrid, "send_and_receive", shuffled)
-    run(tmp_path / "shuffled", **keys)
+    run(tmp_path / "shuffled", **keys | MESSAGES)
     assert results(tmp_path / "shuffled") == results(tmp_path / "expected")
 
 

@@ -16,16 +16,16 @@ from sklearn.datasets import load_digits
 from fl_robust import InputError
 from simulations.cli.deploy import PRESETS
 from simulations.config import Experiment
-from simulations.deploy import deployment, sealing
-from simulations.deploy.briefing import BRIEFING
-from simulations.deploy.deployment import SEED, Deployment
+from simulations.deploy import chunks, engine
+from simulations.deploy.chunks import pack, unpack
+from simulations.deploy.engine import SEED, RemoteSites
 from simulations.deploy.federation import ServerFolder, create
-from simulations.deploy.sealing import seal, unseal
+from simulations.deploy.queries import Timeouts
+from simulations.deploy.run_config import RUN_CONFIG
 from simulations.deploy.site import Site
-from simulations.deploy.sitting import Patience
 from simulations.engines.private import allow_messages
 from simulations.experiment.roster import Roster
-from simulations.runner import run_experiment
+from simulations.runner import Run, run_experiment
 from simulations.storage.experiment_file import load_experiment
 from strategies.exchange import ExchangeGrid
 from tests.simulations.deploy.hospitals import KEYS, NAMES, model_in, write_tables
@@ -62,22 +62,21 @@ class Federation(ExchangeGrid):
         replies = []
         for message in messages:
             name = self.ids[message.metadata.dst_node_id]
-            self.sent.append((name, message.metadata.message_type, unseal(message.content)))
+            self.sent.append((name, message.metadata.message_type, unpack(message.content)))
             replies.append(self.sites[name](copy.deepcopy(message)))
         self.replies += replies
         return replies
 
     def submit(self, out="run", sites=(), drill=None, on_round=None, **keys):
-        job = Deployment(
+        sites = RemoteSites(
             Experiment.of(KEYS | keys),
             self.server,
-            self.folder / out,
             sites=sites,
-            drill=drill,
-            patience=Patience(1, 0.01),
+            collude=drill,
+            timeouts=Timeouts(1, 0.01),
             say=self.said.append,
         )
-        return job.execute(report=False, on_round=on_round)
+        return Run(sites, self.folder / out).execute(report=False, on_round=on_round)
 
     def simulate(self, **keys):
         """Return the keys with which a deployment trains on just the simulation's inputs."""
@@ -89,8 +88,8 @@ class Federation(ExchangeGrid):
 @pytest.fixture
 def federation(tmp_path, monkeypatch):
     federation = Federation(tmp_path)
-    monkeypatch.setattr(deployment.Endpoint, "of_server", lambda folder: None)
-    monkeypatch.setattr(deployment, "hosted_run", lambda _: contextlib.nullcontext(federation))
+    monkeypatch.setattr(engine.Endpoint, "of_server", lambda folder: None)
+    monkeypatch.setattr(engine, "hosted_run", lambda _: contextlib.nullcontext(federation))
     return federation
 
 
@@ -157,11 +156,11 @@ def test_a_node_is_sent_no_update_seed_or_path_and_only_if_it_is_named(federatio
     assert {name for name, _, _ in federation.sent} == set(NAMES[1:])
     seed = (tmp_path / "run" / SEED).read_bytes()
     assert (tmp_path / "run" / SEED).stat().st_mode & 0o777 == 0o600
-    replied = [unseal(reply.content).get("arrays", {}) for reply in federation.replies]
+    replied = [unpack(reply.content).get("arrays", {}) for reply in federation.replies]
     updates = [[a.data for a in arrays.values()] for arrays in replied if arrays]
     assert len(updates) == 3 * KEYS["rounds"]
     for _, _, content in federation.sent:
-        assert set(content) <= {"arrays", "config", BRIEFING}
+        assert set(content) <= {"arrays", "config", RUN_CONFIG}
         words = repr(content.config_records)
         assert str(int.from_bytes(seed) >> 65) not in words and str(tmp_path) not in words
     models = [[a.data for a in c["arrays"].values()] for _, k, c in federation.sent if k == "train"]
@@ -318,14 +317,14 @@ def test_false_scores_are_trimmed(federation):
         reply = honest(message)
         if message.metadata.message_type != "evaluate":
             return reply
-        content = unseal(reply.content)
+        content = unpack(reply.content)
         content["metrics"].update(train_loss=float("nan"), test_accuracy=-9.0, extra=1)
-        return Message(seal(content), reply_to=message)
+        return Message(pack(content), reply_to=message)
 
     federation.sites["east"] = liar
     summary = federation.submit()
     assert summary.keys() == clean.keys()
-    others = [unseal(reply.content)["metrics"] for reply in federation.replies[-3:]]
+    others = [unpack(reply.content)["metrics"] for reply in federation.replies[-3:]]
     for key in ("train_loss", "test_accuracy"):
         assert min(m[key] for m in others) <= summary[key] <= max(m[key] for m in others)
 
@@ -355,7 +354,6 @@ def test_rounds_are_not_used_up_while_too_few_sites_are_there(federation):
 
 def test_a_run_in_which_every_site_fails_does_not_complete(federation):
     def break_all(progress):
-        round_ = progress.round
         garbage = RecordDict({"0": ConfigRecord({"piece": b"?"})})
         federation.sites = dict.fromkeys(NAMES, lambda m: Message(garbage, reply_to=m))
 
@@ -378,14 +376,14 @@ def test_a_site_checks_its_keys_before_it_connects(keys, words):
 
 
 def test_sealed_content_comes_back_and_cannot_be_guessed(monkeypatch):
-    monkeypatch.setattr(sealing, "PIECE_BYTES", 100)
+    monkeypatch.setattr(chunks, "PIECE_BYTES", 100)
     content = RecordDict({"a": ConfigRecord({"zeros": bytes(1000), "empty": ""})})
-    sealed = [seal(content), seal(content)]
-    assert unseal(sealed[0]) == content and unseal(seal(RecordDict())) == RecordDict()
-    ids = [record.object_id for each in sealed for record in each.values()]
+    packed = [pack(content), pack(content)]
+    assert unpack(packed[0]) == content and unpack(pack(RecordDict())) == RecordDict()
+    ids = [record.object_id for each in packed for record in each.values()]
     assert len(set(ids)) == len(ids) == 22
     with pytest.raises(ValueError, match="repeats"):
-        unseal(RecordDict({"0": sealed[0]["0"], "1": sealed[0]["0"]}))
+        unpack(RecordDict({"0": packed[0]["0"], "1": packed[0]["0"]}))
 
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.glob("*.toml")), ids=lambda path: path.stem)

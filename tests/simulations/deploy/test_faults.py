@@ -16,10 +16,10 @@ from flwr.app import Array, ConfigRecord, Error, Message, Metadata, RecordDict
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 
 from simulations.config import Experiment
-from simulations.deploy import front
+from simulations.deploy import proxy
+from simulations.deploy.chunks import pack, unpack
 from simulations.deploy.federation import SiteFolder, create
 from simulations.deploy.processes import free_port
-from simulations.deploy.sealing import seal, unseal
 from simulations.deploy.site import Site
 from simulations.runner import run_experiment
 from tests.simulations.deploy.hospitals import KEYS, NAMES, model_in, write_tables
@@ -58,9 +58,9 @@ def simulate(federation, out, **keys):
 
 def edited(change):
     def fault(node, request, reply):
-        content = unseal(reply.content)
+        content = unpack(reply.content)
         change(content)
-        node.send(Message(seal(content), reply_to=request))
+        node.send(Message(pack(content), reply_to=request))
 
     return fault
 
@@ -81,7 +81,7 @@ def one_huge_piece(node, request, reply):
         with contextlib.suppress(httpx.HTTPError):
             node.send(Message(content, reply_to=request))
 
-    threading.Thread(target=upload, daemon=True).start()  # the front stops reading it
+    threading.Thread(target=upload, daemon=True).start()  # the proxy stops reading it
 
 
 def posts_requests(node, request, reply):
@@ -90,9 +90,9 @@ def posts_requests(node, request, reply):
         metadata = Metadata(
             request.metadata.run_id, "", 1, target, "", "", time.time(), 99, "train"
         )
-        assert node.send(Message(content=seal(RecordDict()), metadata=metadata)) == 0
+        assert node.send(Message(content=pack(RecordDict()), metadata=metadata)) == 0
     assert node.send(reply) > 0
-    assert node.send(Message(seal(RecordDict()), reply_to=request)) == 0
+    assert node.send(Message(pack(RecordDict()), reply_to=request)) == 0
 
 
 FAULTS = {
@@ -121,7 +121,7 @@ def test_training_outlasts_each_fault_and_records_it(federation, tmp_path):
 
     def script(node, request):
         training = request.metadata.message_type == "train"
-        round_ = unseal(request.content)["config"]["server-round"] if training else None
+        round_ = unpack(request.content)["config"]["server-round"] if training else None
         if round_ == KILL:  # a SuperNode holds its reply for half a second, so this is mid-round
             federation.nodes["east"].kill()
             federation.nodes["north"].process.send_signal(signal.SIGSTOP)
@@ -160,7 +160,7 @@ def test_training_outlasts_each_fault_and_records_it(federation, tmp_path):
 
 def test_the_front_passes_what_a_node_needs_and_nothing_else(federation):
     trust = ssl.create_default_context(cafile=federation.sites[HOSTILE].authority)
-    needed = {f"/v1/fleet/{route}" for route in front.ROUTES}
+    needed = {f"/v1/fleet/{route}" for route in proxy.ROUTES}
     others = {path for _, path in PROTOBUF_REQUEST_TYPES} - needed
     assert {"/v1/control/start-run", "/v1/control/stop-run", "/v1/runtime/acquire-task"} < others
     others |= {
@@ -179,7 +179,7 @@ def test_the_front_passes_what_a_node_needs_and_nothing_else(federation):
         assert web.post("/v1/fleet/push-object", content=iter([b"x"])).status_code == 413
     plain = socket.create_connection(("127.0.0.1", federation.port), timeout=60)
     with trust.wrap_socket(plain, server_hostname="127.0.0.1") as door:
-        size = front.MAX_REQUEST_BYTES + 1
+        size = proxy.MAX_REQUEST_BYTES + 1
         door.sendall(b"POST /v1/fleet/push-object HTTP/1.1\r\n")
         door.sendall(f"host: a\r\ncontent-length: {size}\r\n\r\n".encode())
         assert door.recv(12) == b"HTTP/1.1 413"

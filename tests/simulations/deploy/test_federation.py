@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from fl_robust import InputError
-from simulations.deploy import front
+from simulations.deploy import proxy
 from simulations.deploy.federation import ServerFolder, SiteFolder, create
 from simulations.deploy.processes import find_program
 from simulations.deploy.server import Endpoint
@@ -85,7 +85,7 @@ def test_mistakes_are_named(tmp_path):
     ],
 )
 def test_a_federation_on_loopback_listens_nowhere_else(address, listen, expected):
-    assert front.listen_address(address, listen) == expected
+    assert proxy.listen_address(address, listen) == expected
 
 
 def test_the_command_is_light_to_import():

@@ -2,7 +2,7 @@ import pytest
 
 from clients import HonestClient
 from fl_robust import InputError
-from tests.simulations.runs import results, run, table, use_messages
+from tests.simulations.runs import MESSAGES, results, run, table
 
 
 @pytest.mark.parametrize(
@@ -24,16 +24,14 @@ def test_training_without_messages_gives_the_same_bytes(tmp_path, monkeypatch, k
     with monkeypatch.context() as patch:
         patch.setattr(HonestClient, "train", None)
         run(tmp_path / "direct", **keys)
-    use_messages(monkeypatch)
-    monkeypatch.setattr("simulations.engines.local.DirectGrid.ask", None)
-    run(tmp_path / "messages", **keys)
+    monkeypatch.setattr("strategies.screen.stack_rows", None)
+    run(tmp_path / "messages", **keys | MESSAGES)
     assert results(tmp_path / "direct") == results(tmp_path / "messages")
 
 
 def test_a_clients_error_is_reported_alike_without_messages(tmp_path, monkeypatch):
     monkeypatch.setattr(HonestClient, "answer", lambda *_: 1 / 0)
-    for name in ("direct", "messages"):
+    for name, keys in (("direct", {}), ("messages", MESSAGES)):
         with pytest.raises(InputError, match="Client 0 failed in round 1: ZeroDivisionError"):
-            run(tmp_path / name)
-        use_messages(monkeypatch)
+            run(tmp_path / name, **keys)
     assert table(tmp_path / "direct/incidents.csv") == table(tmp_path / "messages/incidents.csv")

@@ -104,31 +104,21 @@ def test_a_dead_actor_is_replaced_to_the_same_result(address, tmp_path, keys, pl
     keys = keys | {"plugins": [str(plugin)]}
     run(tmp_path / "expected", **keys)
     job = Run.of(small(engine="ray", ray_address=address, **keys), tmp_path / "ray")
-    engine, grids = job.engine, []
-
-    @contextlib.contextmanager
-    def watched():
-        with engine() as (grid, rows):
-            grids.append(grid)
-            yield grid, rows
 
     def kill(progress):
-        round_ = progress.round
-        if round_ == 6:
-            places = ray.get([actor.describe.remote() for actor in grids[0].actors])
+        if progress.round == 6:
+            actors = job.engine.grid.actors
+            places = ray.get([actor.describe.remote() for actor in actors])
             assert len({place["node"] for place in places}) == 2
-            ray.kill(grids[0].actors[1])
+            ray.kill(actors[1])
 
-    job.engine = watched
     job.execute(on_round=kill, report=False)
     assert results(tmp_path / "ray") == results(tmp_path / "expected")
 
 
 def test_actors_share_the_gpus(address):
-    with Run.of(small(engine="ray", ray_address=address, device="auto", workers=4)).engine() as (
-        grid,
-        _,
-    ):
+    engine = Run.of(small(engine="ray", ray_address=address, device="auto", workers=4)).engine
+    with engine.start() as grid:
         places = ray.get([actor.describe.remote() for actor in grid.actors])
     assert [place["resources"] for place in places] == [{"CPU": 0.5, "GPU": 0.5}] * 4
     assert all(len(place["gpus"]) == 1 and place["threads"] == 1 for place in places)

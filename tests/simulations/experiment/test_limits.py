@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fl_robust import InputError, make_aggregator, memory
-from simulations.deploy.local import LocalDeployment
+from simulations.deploy.local import LocalSites
 from simulations.diagnose import diagnose
 from simulations.runner import Run
 from simulations.sweep import preview_sweep
@@ -95,7 +95,7 @@ def test_flowers_workers_must_fit(two_gb_free):
 @needs_haproxy
 def test_a_local_federation_must_fit(two_gb_free):
     with pytest.raises(InputError, match=r"7 nodes need about 3\.0 GB of memory, and 2\.0 GB"):
-        LocalDeployment(small())
+        LocalSites(small())
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from torch import nn
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.dataset import Data
-from simulations.models import MODELS, build_loss, build_metric, build_model, predicted_classes
+from simulations.models import MODELS, build_loss, build_metrics, build_model, predicted_classes
 
 
 def shaped(*shape, classes=10, dtype=torch.float32, **more):
@@ -124,7 +124,7 @@ def test_regression_outputs_never_broadcast_and_the_metric_has_the_targets_units
     assert build_loss(DataSettings(), data)(outputs, data.y_train) == 2
     assert build_loss(DataSettings(loss=distance), data)(outputs, data.y_train) == 2
     assert build_loss(DataSettings(loss=own("it = nn.MSELoss")), data)(outputs, data.y_train) == 4
-    assert build_metric(DataSettings(metric=distance), data)(outputs, data.y_train) == 20
+    assert build_metrics(DataSettings(metric=distance), data)[0][1](outputs, data.y_train) == 20
 
 
 def test_one_logit_serves_two_classes(own):

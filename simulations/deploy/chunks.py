@@ -2,7 +2,7 @@
 
 Flower makes a request of each array and record, three times over on the way to a client, and
 stores each under its hash, where any node that can guess it may read or block it. Pieces take few
-requests, fit through the front, and cannot be guessed. This is no encryption.
+requests, fit through the proxy, and cannot be guessed. This is no encryption.
 """
 
 import secrets
@@ -10,21 +10,21 @@ from typing import Any
 
 from flwr.app import ConfigRecord, RecordDict
 
-from simulations.deploy.front import PIECE_BYTES
-from simulations.deploy.runtime import from_bytes, to_bytes
+from simulations.deploy.proxy import PIECE_BYTES
+from simulations.engines.private import from_bytes, to_bytes
 
 
-def seal(content: RecordDict) -> RecordDict:
-    data, sealed = to_bytes(content), RecordDict()
+def pack(content: RecordDict) -> RecordDict:
+    data, packed = to_bytes(content), RecordDict()
     for i, start in enumerate(range(0, len(data) or 1, PIECE_BYTES)):
         piece = data[start : start + PIECE_BYTES]
-        sealed[str(i)] = ConfigRecord({"salt": secrets.token_bytes(16), "piece": piece})
-    return sealed
+        packed[str(i)] = ConfigRecord({"salt": secrets.token_bytes(16), "piece": piece})
+    return packed
 
 
-def unseal(sealed: RecordDict) -> RecordDict:
-    """Return the content. What `seal` did not make may raise any exception."""
-    records: Any = [sealed[str(i)] for i in range(len(sealed))]
+def unpack(packed: RecordDict) -> RecordDict:
+    """Return the content. What `pack` did not make may raise any exception."""
+    records: Any = [packed[str(i)] for i in range(len(packed))]
     if len(set(map(id, records))) < len(records):
         raise ValueError("it repeats a piece")
     return from_bytes(b"".join(record["piece"] for record in records))

@@ -1,4 +1,4 @@
-"""What the server asks of the sites besides training: attendance, their data's form, and scores."""
+"""What the server asks of the sites besides training: to connect, their data's form, and scores."""
 
 import contextlib
 import time
@@ -6,61 +6,60 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, MessageType, RecordDict
 
 from fl_robust import InputError, wire
 from fl_robust.layout import Parts
 from simulations.data.names import some
 from simulations.data.preprocessing import Preprocessing
 from simulations.deploy import survey
-from simulations.deploy.briefing import PREPARE, SURVEY
 from simulations.deploy.grid import SiteGrid
+from simulations.deploy.run_config import PREPARE, SURVEY
 from simulations.experiment.plan import Plan
+from simulations.storage.metrics import Scores
 from simulations.storage.run_folder import INCIDENTS
-from simulations.training.evaluation import Scores
-from strategies.incidents import Report
+from simulations.training.evaluation import Evaluator
+from strategies.incidents import Report, ignore
 from strategies.metrics import aggregate_metrics
-from strategies.screen import attribute
+from strategies.protocol import Requests
+from strategies.screen import received, records_in
 
 _MOST_DESCRIPTION = 10**6
 """Characters. What the sites say of their data comes back to them with each request."""
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """Seconds that the server waits."""
 
-    timeout: float = 120.0
+    replies: float = 120.0
     """For a round's replies."""
-    wait: float = 600.0
+    sites: float = 600.0
     """For sites to connect, and for each to read its data."""
 
 
 @dataclass
-class Sitting:
-    """The server's dealings with the sites, while one command runs."""
+class SiteQueries:
+    """The server's questions to the sites, while one command runs."""
 
     grid: SiteGrid
-    patience: Patience
+    timeouts: Timeouts
     say: Callable[[str], None]
-    check: Callable[[], None] = lambda: None
+    check: Callable[[], None]
     """Raises if waiting has become pointless."""
-    on_unscored: Report = lambda *fault: None
-    """Is told of each site whose scores are missing or left out."""
-    _scored: bool = False
 
-    def gather(self, wanted: int, needed: int) -> None:
+    def wait_for(self, wanted: int, needed: int) -> None:
         """Wait until `wanted` sites are connected. When time is up, `needed` will do."""
         start, told = time.monotonic(), False
         while len(online := self.grid.online()) < wanted:
             self.check()
             away = some([name for i, name in enumerate(self.grid.names) if i not in online])
             waited = time.monotonic() - start
-            if waited > self.patience.wait:
+            if waited > self.timeouts.sites:
                 if len(online) >= needed:
                     return
                 raise TimeoutError(
-                    f"After {self.patience.wait:g} s these sites are not connected: {away}. "
+                    f"After {self.timeouts.sites:g} s these sites are not connected: {away}. "
                     "Start their nodes, or raise --wait."
                 )
             if waited > 1 and not told:
@@ -80,9 +79,9 @@ class Sitting:
                 reports[self.grid.names[place]] = Preprocessing.model_validate_json(text)
             except (KeyError, ValueError):
                 faults[place] = "Its description of its data is unreadable, or over 1 MB."
-        self._judge(faults, spare=0)
-        briefing = self.grid.briefing
-        merged, notes = survey.merge(reports, briefing.roster.f, briefing.keys["distinct"])
+        self._check_ready(faults, spare=0)
+        run_config = self.grid.run_config
+        merged, notes = survey.merge(reports, run_config.roster.f, run_config.keys["distinct"])
         for note in notes:
             self.say(note)
         return merged
@@ -90,57 +89,57 @@ class Sitting:
     def prepare(self, spare: int) -> dict[int, int]:
         """Have all sites but `spare` read their data. Return how many rows each claims."""
         contents, faults = self._ask_all(PREPARE)
-        self._judge(faults, spare)
+        self._check_ready(faults, spare)
         rows: dict[int, Any] = {}
         for place, content in contents.items():
             with contextlib.suppress(KeyError):
                 rows[place] = content[wire.METRICS]["rows"]
         return {place: count for place, count in rows.items() if type(count) is int and count > 0}
 
-    def scores(self, plan: Plan, model: Parts, *, final: bool) -> Scores:
-        """Return each score on the sites' own rows, averaged without its f lowest and highest.
-
-        A run neither begins nor ends with too few sites that can score its model.
-        """
-        arrays, config = wire.write(plan.layout, model), ConfigRecord({"final": final})
-        content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config})
-        sites, timeout = len(self.grid.names), self.patience.timeout
-        contents = self._ask(MessageType.EVALUATE, content, timeout, self.on_unscored)
-        f = max(0, plan.roster.f - plan.roster.attackers)  # a drill's attackers give no scores
-        if (final or not self._scored) and len(contents) < min(f + 1, sites):
-            raise ConnectionError(
-                f"Only {len(contents)} of the {sites} sites could score the model. See "
-                f"{INCIDENTS} in the run's folder, and what their nodes have printed."
-            )
-        self._scored = True
-        found: Any = aggregate_metrics(
-            contents, f=f, size_key="", callback=None, report=self.on_unscored
-        )
-        names = ["train_loss", "test_loss", "test_accuracy"]
-        names.append("worst_class_accuracy" if plan.data.classes else "test_rmse")
-        names += ["test_metric"] if plan.experiment.metric else []
-        return {name: (found or {}).get(name) for name in names}
+    def ask(
+        self, kind: str, content: RecordDict, timeout: float, report: Report
+    ) -> dict[int, RecordDict]:
+        """Return the answer of each site that gives one."""
+        requests = Requests(kind, list(range(len(self.grid.names))), content)
+        replies = self.grid.send_and_receive(requests, timeout=timeout)
+        return records_in(received(requests, replies, report))
 
     def _ask_all(self, kind: str) -> tuple[dict[int, RecordDict], dict[int, str]]:
         faults: dict[int, str] = {}
-        contents = self._ask(
-            kind,
-            RecordDict(),
-            self.patience.wait,
-            lambda place, _, why: faults.update({place: why}),
-        )
-        return contents, faults
 
-    def _ask(
-        self, kind: str, content: RecordDict, timeout: float, report: Report
-    ) -> dict[int, RecordDict]:
-        requests = {place: Message(content, place, kind) for place in range(len(self.grid.names))}
-        replies = self.grid.send_and_receive(requests.values(), timeout=timeout)
-        return attribute(requests, replies, report)
+        def note(site: int, kind: str, reason: str) -> None:
+            faults[site] = reason
 
-    def _judge(self, faults: dict[int, str], spare: int) -> None:
+        return self.ask(kind, RecordDict(), self.timeouts.sites, note), faults
+
+    def _check_ready(self, faults: dict[int, str], spare: int) -> None:
         lines = [f"{self.grid.names[place]} is not ready. {faults[place]}" for place in faults]
         if len(lines) > spare:
             raise InputError("\n".join([*lines, "Put that right, or choose others with --site."]))
         for line in lines:
             self.say(line)
+
+
+class SiteScores:
+    """Scores a model on the sites' own rows: the mean of their scores, less the f at each end."""
+
+    def __init__(self, sites: SiteQueries, plan: Plan) -> None:
+        self._sites, self._plan, self._scored = sites, plan, False
+        at_a_site = Evaluator(plan)
+        self._names, self.declared = at_a_site.names, at_a_site.declared
+
+    def __call__(self, model: Parts, *, final: bool, report: Report = ignore) -> Scores:
+        """A run neither begins nor ends with too few sites that can score its model."""
+        sites, roster = self._sites, self._plan.roster
+        arrays, config = wire.write(self._plan.layout, model), ConfigRecord({"final": final})
+        content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config})
+        contents = sites.ask(MessageType.EVALUATE, content, sites.timeouts.replies, report)
+        f, count = max(0, roster.f - roster.attackers), len(sites.grid.names)  # colluders give none
+        if (final or not self._scored) and len(contents) < min(f + 1, count):
+            raise ConnectionError(
+                f"Only {len(contents)} of the {count} sites could score the model. See "
+                f"{INCIDENTS} in the run's folder, and what their nodes have printed."
+            )
+        self._scored = True
+        found: Any = aggregate_metrics(contents, f=f, size_key="", callback=None, report=report)
+        return {name: (found or {}).get(name) for name in self._names}

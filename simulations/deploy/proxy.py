@@ -1,4 +1,4 @@
-"""The only door to the SuperLink: HAProxy, which passes what a node needs and nothing else."""
+"""The only way in to the SuperLink: HAProxy, which passes what a node needs and nothing else."""
 
 import contextlib
 import ipaddress
@@ -42,7 +42,7 @@ defaults
     timeout server 60s
 
 frontend sites
-    bind "$FRONT_BIND" ssl crt "$FRONT_CERTIFICATE" alpn http/1.1
+    bind "$PROXY_BIND" ssl crt "$PROXY_CERTIFICATE" alpn http/1.1
     stick-table type ipv6 size 100k expire 1m store conn_cur
     tcp-request connection track-sc0 src
     tcp-request connection reject if {{ sc0_conn_cur gt {per_host} }}
@@ -53,7 +53,7 @@ frontend sites
     default_backend superlink
 
 backend superlink
-    server superlink {loopback}:{port} ssl verify required ca-file "$FRONT_AUTHORITY"
+    server superlink {loopback}:{port} ssl verify required ca-file "$PROXY_AUTHORITY"
 """
 
 
@@ -87,7 +87,7 @@ def check_free(host: str, port: int) -> None:
 
 
 @contextlib.contextmanager
-def front(folder: ServerFolder, host: str, port: int, link: int, logs: Path) -> Iterator[Program]:
+def serving(folder: ServerFolder, host: str, port: int, link: int, logs: Path) -> Iterator[Program]:
     """Serve the sites on `host` and `port`, before the SuperLink on the loopback port `link`."""
     per_host = 32 + 8 * len(folder.site_keys())
     config = folder.path / "haproxy.cfg"
@@ -105,9 +105,9 @@ def front(folder: ServerFolder, host: str, port: int, link: int, logs: Path) -> 
         "HAProxy",
         [find_haproxy(), "-db", "-f", config],
         logs / "haproxy.log",
-        FRONT_BIND=f"{host}:{port}",
-        FRONT_CERTIFICATE=str(folder.certificate),
-        FRONT_AUTHORITY=str(folder.authority),
+        PROXY_BIND=f"{host}:{port}",
+        PROXY_CERTIFICATE=str(folder.certificate),
+        PROXY_AUTHORITY=str(folder.authority),
     ) as program:
         near = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         program.wait_until(lambda: listening(near, port))

@@ -1,0 +1,33 @@
+"""How many threads torch computes on. A client gets one, so that its result never depends on it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from simulations.experiment.plan import Plan
+
+
+def is_light(plan: Plan) -> bool:
+    """Tell whether a round is so little work that a second thread would only slow it."""
+    size, experiment = plan.layout.sizes[0], plan.experiment
+    rows = experiment.batch_size or len(plan.data.x_train) // plan.roster.honest
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in plan.learner.model.modules())
+    return not convolves and size * rows < 2e6 and size * plan.roster.per_round < 1e6
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def use_one_core() -> None:
+    """Set up a new thread."""
+    torch.get_num_threads()  # a thread's first call overwrites its setting with the process's
+    torch.set_num_threads(1)
