@@ -22,9 +22,10 @@ else:
         if name == "__all__" or not (
             name[0] == "_" or importlib.util.find_spec(f".{name}", __name__)
         ):
-            public = importlib.import_module("fl_robust.public")
-            if name in ("__all__", *public.__all__):
-                globals()[name] = getattr(public, name)
+            public = vars(importlib.import_module("fl_robust.public"))
+            names = sorted(key for key in public if key[0] != "_")
+            globals().update({key: public[key] for key in names}, __all__=names)
+            if name in globals():
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -7,9 +7,11 @@ from fl_robust.primitives import Matrix, kernels, product
 
 # A row may serve as the centre if it is within 16 times the radius of the densest half of the
 # rows. Squared distances then lose at most 8 more bits than the arithmetic does.
-_FAR = 256.0
-FLOAT32_UNDERFLOW = 1e-24
-_SAMPLE = 64
+_FAR = 16.0**2
+FLOAT32_UNDERFLOW = 1e-24  # smaller squared distances are not reliable in float32
+_HUGE = 1e300  # larger squared norms could overflow float64 when they are added
+_LIMITS = _FAR, FLOAT32_UNDERFLOW, _HUGE
+_SAMPLE, _SAMPLE_FROM = 64, 2**20  # columns to guess the centre from, in a matrix of this size
 
 
 class Geometry:
@@ -30,7 +32,7 @@ class Geometry:
         """Measure around a likely row. If that proves poor, again in float64 around the median."""
         products = matrix.gram(_likely_centre(matrix))
         geometry = cls(products)
-        if kernels("pair").well_centred(products, geometry.distances(), _FAR, FLOAT32_UNDERFLOW):
+        if kernels("pair").well_centred(products, geometry.distances(), *_LIMITS):
             return geometry
         median = matrix.columns(None, (matrix.n - 1) // 2).value.nan_to_num(0, 0, 0)
         return cls.screened(matrix.gram(median, wide=True))
@@ -38,7 +40,7 @@ class Geometry:
     @classmethod
     def screened(cls, products: Floats) -> "Geometry":
         """Mark the rows whose products overflowed, or soon would, as bad."""
-        bad = ~(products.diagonal() < 1e300)
+        bad = ~(products.diagonal() < _HUGE)
         if not bad.any():
             return cls(products)
         products[bad] = products[:, bad] = 0
@@ -113,7 +115,7 @@ class Geometry:
 
 def _likely_centre(matrix: Matrix) -> int:
     """Guess a central row from a few columns, where a second pass would cost more than that."""
-    if matrix.n * matrix.d < 2**20 or not matrix.x.is_cpu:
+    if matrix.n * matrix.d < _SAMPLE_FROM or not matrix.x.is_cpu:
         return 0
     sample = matrix.x.numpy()[:, :: max(matrix.d // _SAMPLE, 1)]
     sizes = np.abs(sample).sum(1, dtype=np.float64)

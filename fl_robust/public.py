@@ -1,5 +1,7 @@
 """The names that `fl_robust` exports. Importing them fills the registries."""
 
+# ruff: noqa: F401
+
 from fl_robust.aggregator import Aggregator, make_aggregator
 from fl_robust.attacks.base import ATTACKS, Attack, View, make_attack
 from fl_robust.attacks.bounded import MinMax, MinSum
@@ -21,70 +23,3 @@ from fl_robust.rules.scalarization import ALS, CMLS, MKLS, LinearScalarization
 from fl_robust.rules.selection import Aksel, Krum, MoNNA, MultiKrum
 from fl_robust.rules.subsets import MDA, SMEA, Bulyan
 from fl_robust.stages import PRE_AGGREGATORS, RULES, Context, PreAggregator, Rule, named
-
-__all__ = [
-    "ALIE",
-    "ALS",
-    "ARC",
-    "ATTACKS",
-    "CAF",
-    "CMLS",
-    "FOE",
-    "IPM",
-    "MDA",
-    "MKLS",
-    "NNM",
-    "PRE_AGGREGATORS",
-    "RULES",
-    "SMEA",
-    "AdaptiveLS",
-    "Aggregate",
-    "Aggregator",
-    "Aksel",
-    "Attack",
-    "BitFlip",
-    "Blended",
-    "Bucketing",
-    "Bulyan",
-    "CenteredClipping",
-    "Clipping",
-    "Context",
-    "Disguised",
-    "Fang",
-    "Gaussian",
-    "GeometricMedian",
-    "InputError",
-    "Krum",
-    "LabelFlip",
-    "Layout",
-    "LinearScalarization",
-    "Meamed",
-    "Mean",
-    "Median",
-    "MedianCopy",
-    "Mimic",
-    "MinMax",
-    "MinSum",
-    "Mirror",
-    "MoNNA",
-    "MultiKrum",
-    "Noisy",
-    "NonFinite",
-    "OptimalALIE",
-    "OptimalFOE",
-    "PreAggregator",
-    "Rows",
-    "Rule",
-    "SignFlip",
-    "Silent",
-    "Sleeper",
-    "TrimmedMean",
-    "View",
-    "make_aggregator",
-    "make_attack",
-    "metric",
-    "named",
-    "register_attack",
-    "register_criterion",
-    "register_rule",
-]

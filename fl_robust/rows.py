@@ -9,7 +9,7 @@ from torch import Tensor
 from fl_robust.arrays import Floats, Indices
 from fl_robust.errors import InputError
 from fl_robust.geometry import Geometry
-from fl_robust.primitives import Columns, Matrix, kernels, matrix_for, product
+from fl_robust.primitives import Matrix, matrix_for, product
 from fl_robust.sampling import ColumnSample
 
 
@@ -134,8 +134,8 @@ class Rows:
 
     def average_best(self, scores: Floats, count: int) -> Aggregate:
         """Return the mean of the `count` rows of least score. Ties go to the lower index."""
-        weights = np.empty(self.n)
-        kernels("pair").average_least(scores, count, weights)
+        weights = np.zeros(self.n)
+        weights[least(scores, count)] = 1 / count
         return self.combine(weights)
 
     def by_column(self, drop: int, *, nearest: bool = False, weights: bool) -> Aggregate:
@@ -143,7 +143,7 @@ class Rows:
 
         With `nearest`, leave out the `drop` values furthest from the median instead.
         """
-        found: Columns = self._matrix.columns(self._mixing, drop, nearest=nearest, shares=weights)
+        found = self._matrix.columns(self._mixing, drop, nearest=nearest, shares=weights)
         return Aggregate(found.value, None if found.shares is None else self.traced(found.shares))
 
     def traced(self, weights: Floats) -> Floats:

@@ -13,24 +13,13 @@ import torch
 from torch import Tensor
 
 from fl_robust.arrays import Floats, like_input, working_matrix
-from fl_robust.primitives.portable import Columns, Matrix
-
-__all__ = [
-    "Columns",
-    "Matrix",
-    "column_median",
-    "dispersion",
-    "kernels",
-    "matrix_for",
-    "product",
-    "square",
-]
+from fl_robust.primitives.portable import Matrix
 
 _ONE_THREAD = 64  # the longest side of a matrix that BLAS multiplies without more threads
 
 
 def matrix_for(x: Tensor) -> Matrix:
-    """Wrap `x` in the passes that suit its device."""
+    """Wrap `x` in the fastest `Matrix` class for its device."""
     x = working_matrix(x)
     if x.is_cpu:
         return _cpu_matrix()(x)
@@ -63,9 +52,9 @@ def kernels(family: str) -> Any:
 
 
 def product(a: Floats, b: Floats) -> Floats:
-    """Return `a @ b` for a vector or matrix and a matrix, alike for any number of threads.
+    """Return `a @ b` for a vector or matrix a, with the same bits for any number of threads.
 
-    BLAS gives that only at sizes that it keeps to one thread. Larger work goes to our kernels.
+    BLAS's result depends on its threads, so it gets only sizes that it runs on one.
     """
     if max(b.shape) <= _ONE_THREAD:
         return a @ b

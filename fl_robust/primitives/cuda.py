@@ -10,10 +10,10 @@ from triton import cdiv, next_power_of_2
 from fl_robust.arrays import Floats
 from fl_robust.primitives import triton_kernels as kernels
 from fl_robust.primitives.mixing_kernels import empty_factors, factor
-from fl_robust.primitives.portable import Columns, Matrix, host
+from fl_robust.primitives.portable import Matrix, host
 
-_TALLEST = 64  # rows; beyond that, torch sorts and multiplies faster
-_RUN = 1024
+_MOST_ROWS = 64  # beyond that, torch sorts and multiplies faster
+_RUN = 1024  # columns that one program reads at a time
 _PROGRAMS = 2048  # enough to fill a GPU
 
 
@@ -23,13 +23,13 @@ class CudaMatrix(Matrix):
     def mix(self, mixing: Floats) -> Tensor:
         out = self.x.new_empty(len(mixing), self.d)
         grid = (len(mixing) * cdiv(self.d, 128),)
-        self._launch(kernels.mix, grid, self._sent(mixing), out, self.n, self.d, 128)
+        self._launch(kernels.mix, grid, self._to_device(mixing), out, self.n, self.d, 128)
         return out
 
     def gram(
         self, centre: Tensor | int, extra: Tensor | None = None, *, wide: bool = False
     ) -> Floats:
-        if wide or self.n > _TALLEST:
+        if wide or self.n > _MOST_ROWS:
             return super().gram(centre, extra)
         centre, size = self._point(centre), self.n + (1 if extra is None else 2)
         blocks, width = cdiv(size, 32), 16
@@ -47,20 +47,11 @@ class CudaMatrix(Matrix):
         self._launch(kernels.distances, (self.n, len(parts)), point, parts, self.n, self.d, _RUN)
         return host(parts.sum(0))
 
-    def columns(
-        self,
-        mixing: Floats | None,
-        drop: int,
-        *,
-        nearest: bool = False,
-        shares: bool = False,
-        distances: bool = False,
-    ) -> Columns:
-        m = self.n if mixing is None else len(mixing)
-        if m > _TALLEST:
-            return super().columns(
-                mixing, drop, nearest=nearest, shares=shares, distances=distances
-            )
+    def _columns(
+        self, mixing: Floats | None, m: int, drop: int, nearest: bool, shares: bool, distances: bool
+    ) -> tuple[Tensor, Any, Any]:
+        if m > _MOST_ROWS:
+            return super()._columns(mixing, m, drop, nearest, shares, distances)
         height = max(next_power_of_2(m), 8)
         width = 64  # a column to a thread
         out, runs = self.x.new_empty(self.d), cdiv(self.d, width)
@@ -69,11 +60,8 @@ class CudaMatrix(Matrix):
         options = (mixing is not None, nearest, shares, distances, height, width)
         args = (*factors, out, sums, self.n, m, self.d, drop, *options)
         self._launch(kernels.columns, (runs,), *args, warps=2)
-        if not (shares or distances):
-            return Columns(out, None, None)
-        counts, squares = host(sums.sum(0))
-        used = self.d * (m - (1 if nearest else 2) * drop)
-        return Columns(out, counts / used if shares else None, squares if distances else None)
+        counts, squares = host(sums.sum(0)) if shares or distances else (None, None)
+        return out, counts, squares
 
     def moments(self) -> tuple[Tensor, Tensor, float]:
         mean, deviation = self.x.new_empty(self.d), self.x.new_empty(self.d)
@@ -86,7 +74,7 @@ class CudaMatrix(Matrix):
         factor(np.ascontiguousarray(mixing), common, scales, *sparse)
         differences = np.zeros((self.n, height), np.float32)
         differences[:, : len(mixing)] = (mixing / scales - common).T
-        return self._sent(np.stack([scales, common], 1)), self._sent(differences)
+        return self._to_device(np.stack([scales, common], 1)), self._to_device(differences)
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 4) -> None:
         with torch.cuda.device_of(self.x):

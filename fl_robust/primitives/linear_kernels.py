@@ -1,43 +1,29 @@
 """CPU kernels for sums over rows and columns: weighted sums, moments, distances, inner products.
 
-Each works on the chunks `first` to `last` of the columns, `chunk` columns to a chunk. A sum over
-columns is kept apart for each chunk, so it does not depend on how chunks are dealt to threads.
+The columns are cut into chunks, and each thread gets a range of them. A sum over columns is kept
+apart for each chunk, so the result does not depend on the number of threads.
 """
 
 from typing import Any
 
-from fl_robust.primitives.simd import (
-    aligned,
-    at,
-    fma,
-    kernel,
-    lanes,
-    load,
-    load_before,
-    part,
-    pointer,
-    prefetch,
-    splat,
-    sqrt,
-    store,
-    store_before,
-    total,
-    upper,
-    widen,
-    zeros,
-)
+from fl_robust.primitives import simd as v
+from fl_robust.primitives.simd import aligned, at, kernel, part, pointer
 
+Chunks = tuple[int, int, int]  # columns in a chunk, the first chunk to do, and the one to stop at
+
+PADDING = 16  # elements after each row of a tile, so that rows fall in different cache sets
+_SAFE_LOW, _SAFE_HIGH = 1e-25, 1e37  # a float32 sum of squares outside this range may be wrong
 RUN = 1024  # columns whose sums stay in the first-level cache
 _STREAMS = 5  # rows read side by side
 _PANEL = 96  # rows of a tile that stay in the second-level cache
 
 
 @kernel
-def combine(x: Any, weights: Any, out: Any, work: Any, chunk: int, first: int, last: int) -> None:
+def combine(x: Any, weights: Any, out: Any, work: Any, chunks: Chunks) -> None:
     """Write the sum of `weights[i] * x[i]` to `out`, without reading rows of weight zero."""
-    (n, d), factors = x.shape, pointer(weights)
+    (chunk, first, last), (n, d), factors = chunks, x.shape, pointer(weights)
     sums = aligned(pointer(work))
-    zero = zeros(sums, 4)
+    zero = v.zeros(sums, 4)
     for start in range(first * chunk, min(last * chunk, d), RUN):
         width = min(RUN, last * chunk - start, d - start)
         source, target = at(pointer(x), start), at(pointer(out), start)
@@ -47,78 +33,74 @@ def combine(x: Any, weights: Any, out: Any, work: Any, chunk: int, first: int, l
             while stop < n and (streams < _STREAMS or factors[stop] == 0):
                 streams += factors[stop] != 0
                 stop += 1
-            for j in range(0, width, lanes(zero)):
-                value = load(sums, j, zero) if group else zero
+            for j in range(0, width, v.lanes(zero)):
+                value = v.load(sums, j, zero) if group else zero
                 for i in range(group, stop):
                     if factors[i] != 0:
-                        row = load_before(at(source, i * d), j, width, zero)
-                        value = fma(splat(factors[i], zero), row, value)
+                        row = v.load_before(at(source, i * d), j, width, zero)
+                        value = v.fma(v.splat(factors[i], zero), row, value)
                 if stop < n:
-                    store(sums, j, value)
+                    v.store(sums, j, value)
                 else:
-                    store_before(target, j, width, value)
+                    v.store_before(target, j, width, value)
             group = stop
 
 
 @kernel
-def moments(
-    x: Any, mean: Any, deviation: Any, spread: Any, work: Any, chunk: int, first: int, last: int
-) -> None:
+def moments(x: Any, mean: Any, deviation: Any, spread: Any, work: Any, chunks: Chunks) -> None:
     """Write each column's mean and deviation, and each chunk's sum of squared deviations."""
-    n, d = x.shape
+    (chunk, first, last), (n, d) = chunks, x.shape
     sums = aligned(pointer(work))
-    zero = zeros(sums, 4)
-    share, unbiased = splat(1 / n, zero), splat(1 / max(n - 1, 1), zero)
+    zero = v.zeros(sums, 4)
+    share, unbiased = v.splat(1 / n, zero), v.splat(1 / max(n - 1, 1), zero)
     for index in range(first, last):
         end, all_squares = min((index + 1) * chunk, d), zero
         for start in range(index * chunk, end, RUN):
             source, width = at(pointer(x), start), min(RUN, end - start)
+            means, deviations = at(pointer(mean), start), at(pointer(deviation), start)
             for group in range(0, n, _STREAMS):
                 stop = min(group + _STREAMS, n)
-                for j in range(0, width, lanes(zero)):
+                for j in range(0, width, v.lanes(zero)):
                     # Measuring from the first row keeps the variance of large numbers.
-                    origin = load_before(source, j, width, zero)
-                    linear = load(sums, j, zero) if group else zero
-                    squares = load(sums, RUN + j, zero) if group else zero
+                    origin = v.load_before(source, j, width, zero)
+                    linear = v.load(sums, j, zero) if group else zero
+                    squares = v.load(sums, RUN + j, zero) if group else zero
                     for i in range(group, stop):
-                        gap = load_before(at(source, i * d), j, width, zero) - origin
-                        linear, squares = linear + gap, fma(gap, gap, squares)
+                        gap = v.load_before(at(source, i * d), j, width, zero) - origin
+                        linear, squares = linear + gap, v.fma(gap, gap, squares)
                     if stop < n:
-                        store(sums, j, linear)
-                        store(sums, RUN + j, squares)
+                        v.store(sums, j, linear)
+                        v.store(sums, RUN + j, squares)
                     else:
-                        squares = upper(zero, squares - linear * linear * share)
+                        squares = v.upper(zero, squares - linear * linear * share)
                         all_squares = all_squares + squares
-                        store_before(at(pointer(mean), start), j, width, fma(linear, share, origin))
-                        store_before(
-                            at(pointer(deviation), start), j, width, sqrt(squares * unbiased)
-                        )
-        pointer(spread)[index] = total(all_squares)
+                        v.store_before(means, j, width, v.fma(linear, share, origin))
+                        v.store_before(deviations, j, width, v.sqrt(squares * unbiased))
+        pointer(spread)[index] = v.total(all_squares)
+
+
+@part
+def _sum_of_squares(row: Any, point: Any, width: int, zero: Any) -> Any:
+    squares = zero
+    for j in range(0, width, v.lanes(zero)):
+        gap = v.load_before(row, j, width, zero) - v.load_before(point, j, width, zero)
+        squares = v.fma(gap, gap, squares)
+    return v.total(squares)
 
 
 @part
 def squared_distance(row: Any, point: Any, width: int) -> Any:
-    """Return the squared distance of two runs: in their own type, unless that loses range."""
-    zero = zeros(row, 4)
-    squares = zero
-    for j in range(0, width, lanes(zero)):
-        gap = load_before(row, j, width, zero) - load_before(point, j, width, zero)
-        squares = fma(gap, gap, squares)
-    found = total(squares)
-    if 1e-25 < found < 1e37:
+    """Return the squared distance of two vectors, in float64 if theirs overflows or underflows."""
+    found = _sum_of_squares(row, point, width, v.zeros(row, 4))
+    if _SAFE_LOW < found < _SAFE_HIGH:
         return found
-    wide = widen(zeros(row, 1))
-    exact = wide
-    for j in range(0, width, lanes(wide)):
-        step = load_before(row, j, width, wide) - load_before(point, j, width, wide)
-        exact = fma(step, step, exact)
-    return total(exact)
+    return _sum_of_squares(row, point, width, v.widen(v.zeros(row, 1)))
 
 
 @kernel
-def distances(x: Any, point: Any, out: Any, _: Any, chunk: int, first: int, last: int) -> None:
+def distances(x: Any, point: Any, out: Any, _: Any, chunks: Chunks) -> None:
     """Add each row's squared distance to `point` to its chunk's row of `out`."""
-    n, d = x.shape
+    (chunk, first, last), (n, d) = chunks, x.shape
     for index in range(first, last):
         end, sums = min((index + 1) * chunk, d), at(pointer(out), index * n)
         for start in range(index * chunk, end, 8 * RUN):
@@ -129,46 +111,36 @@ def distances(x: Any, point: Any, out: Any, _: Any, chunk: int, first: int, last
 
 @kernel
 def gram(
-    x: Any,
-    centre: Any,
-    extra: Any,
-    out: Any,
-    work: Any,
-    run: int,
-    chunk: int,
-    first: int,
-    last: int,
-    stripe: int,
-    stripes: int,
+    x: Any, centre: Any, extra: Any, out: Any, run: int, work: Any, chunks: Chunks, stripes: Any
 ) -> None:
     """Add the inner products of `x - centre`, `centre` and any `extra` to each chunk's `out`.
 
-    `out` has a multiple of 3 rows. Of its 3 x 3 blocks, only those on or below the diagonal, in
-    every `stripes`-th row from `stripe`, are filled. `work` sets the type of the arithmetic.
+    `out` has a multiple of 3 rows. Only its 3 x 3 blocks on or below the diagonal are filled.
+    With `stripes` = (k, count), this thread does every count-th row of blocks from the k-th.
+    `work` sets the type of the arithmetic.
     """
-    (n, d), size, stride = x.shape, out.shape[1], run + 16
+    (chunk, first, last), (n, d), size, stride = chunks, x.shape, out.shape[1], run + PADDING
     tile = aligned(pointer(work))
-    zero = zeros(tile, 1)
+    zero = v.zeros(tile, 1)
     for index in range(first, last):
         end, sums = min((index + 1) * chunk, d), at(pointer(out), index * size * size)
         for start in range(index * chunk, end, run):
             width, source = min(run, end - start), at(pointer(x), start)
             middle = at(tile, n * stride)
-            for j in range(0, width, lanes(zero)):
-                store(middle, j, load_before(at(pointer(centre), start), j, width, zero))
+            for j in range(0, width, v.lanes(zero)):
+                v.store(middle, j, v.load_before(at(pointer(centre), start), j, width, zero))
                 for i in range(n + 1, size):
-                    store(tile, i * stride + j, zero)
+                    v.store(tile, i * stride + j, zero)
                 if len(extra):
-                    store(
-                        middle, stride + j, load_before(at(pointer(extra), start), j, width, zero)
-                    )
+                    value = v.load_before(at(pointer(extra), start), j, width, zero)
+                    v.store(middle, stride + j, value)
             for i in range(n):
                 row, target = at(source, i * d), at(tile, i * stride)
-                for j in range(0, width, lanes(zero)):
-                    store(target, j, load_before(row, j, width, zero) - load(middle, j, zero))
+                for j in range(0, width, v.lanes(zero)):
+                    v.store(target, j, v.load_before(row, j, width, zero) - v.load(middle, j, zero))
             coming = 0
             for panel in range(0, size, _PANEL):
-                for a in range(3 * stripe, size, 3 * stripes):
+                for a in range(3 * stripes[0], size, 3 * stripes[1]):
                     for b in range(panel, min(panel + _PANEL, a + 1), 3):
                         ahead = at(source, min(coming, n - 1) * d + run)
                         _block(tile, a, b, stride, width, sums, size, ahead)
@@ -180,17 +152,17 @@ def _block(
     tile: Any, a: int, b: int, stride: int, width: int, sums: Any, size: int, ahead: Any
 ) -> None:
     """Add the products of rows a to a+2 with rows b to b+2, and prefetch a run meanwhile."""
-    left, right, zero = at(tile, a * stride), at(tile, b * stride), zeros(tile, 1)
+    left, right, zero = at(tile, a * stride), at(tile, b * stride), v.zeros(tile, 1)
     s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = zero
-    for j in range(0, width, lanes(zero)):
-        prefetch(ahead, j)
-        r0, r1 = load(right, j, zero), load(right, stride + j, zero)
-        r2, own = load(right, 2 * stride + j, zero), load(left, j, zero)
-        s00, s01, s02 = fma(own, r0, s00), fma(own, r1, s01), fma(own, r2, s02)
-        own = load(left, stride + j, zero)
-        s10, s11, s12 = fma(own, r0, s10), fma(own, r1, s11), fma(own, r2, s12)
-        own = load(left, 2 * stride + j, zero)
-        s20, s21, s22 = fma(own, r0, s20), fma(own, r1, s21), fma(own, r2, s22)
+    for j in range(0, width, v.lanes(zero)):
+        v.prefetch(ahead, j)
+        r0, r1 = v.load(right, j, zero), v.load(right, stride + j, zero)
+        r2, own = v.load(right, 2 * stride + j, zero), v.load(left, j, zero)
+        s00, s01, s02 = v.fma(own, r0, s00), v.fma(own, r1, s01), v.fma(own, r2, s02)
+        own = v.load(left, stride + j, zero)
+        s10, s11, s12 = v.fma(own, r0, s10), v.fma(own, r1, s11), v.fma(own, r2, s12)
+        own = v.load(left, 2 * stride + j, zero)
+        s20, s21, s22 = v.fma(own, r0, s20), v.fma(own, r1, s21), v.fma(own, r2, s22)
     _add_three(at(sums, a * size + b), s00, s01, s02)
     _add_three(at(sums, (a + 1) * size + b), s10, s11, s12)
     _add_three(at(sums, (a + 2) * size + b), s20, s21, s22)
@@ -198,9 +170,9 @@ def _block(
 
 @part
 def _add_three(sums: Any, first: Any, second: Any, third: Any) -> None:
-    sums[0] += total(first)
-    sums[1] += total(second)
-    sums[2] += total(third)
+    sums[0] += v.total(first)
+    sums[1] += v.total(second)
+    sums[2] += v.total(third)
 
 
 @kernel

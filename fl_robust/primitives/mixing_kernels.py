@@ -9,28 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from fl_robust.primitives.linear_kernels import squared_distance
-from fl_robust.primitives.simd import (
-    aligned,
-    at,
-    fma,
-    kernel,
-    lanes,
-    load,
-    load_before,
-    lower,
-    part,
-    pointer,
-    splat,
-    store,
-    store_before,
-    widen,
-    zeros,
-)
+from fl_robust.primitives import simd as v
+from fl_robust.primitives.linear_kernels import PADDING, Chunks, squared_distance
+from fl_robust.primitives.simd import aligned, at, kernel, part, pointer
+
+Tile = tuple[Any, int, int, int]  # its address, rows, width and stride
+_TINY = 2.0**-80  # smaller weights are rescaled, so that float32 can hold them
 
 
 def empty_factors(m: int, n: int, dtype: np.dtype) -> tuple[np.ndarray, ...]:
-    """Return the arrays that `factor` fills for an m x n mixing matrix."""
+    """Return the arrays that `factor` fills for an m x n mixing matrix: the `factors`."""
     sparse = np.empty(m, np.intp), np.empty(m * n, np.int32), np.empty(m * n, dtype)
     return np.empty(n), np.empty(n), *sparse
 
@@ -45,6 +33,7 @@ def factor(mixing: Any, common: Any, scales: Any, counts: Any, sources: Any, wei
     m, n = mixing.shape
     given, shared, scale = pointer(mixing), pointer(common), pointer(scales)
     for j in range(n):
+        # Boyer and Moore's majority vote finds the weight that most rows give row j.
         candidate, lead, largest, votes = 0.0, 0, 0.0, 0
         for i in range(m):
             if lead == 0:
@@ -53,7 +42,7 @@ def factor(mixing: Any, common: Any, scales: Any, counts: Any, sources: Any, wei
             largest = max(largest, abs(given[i * n + j]))
         for i in range(m):
             votes += given[i * n + j] == candidate
-        scale[j] = 2.0**-80 if 0 < largest < 2.0**-80 else 1.0
+        scale[j] = _TINY if 0 < largest < _TINY else 1.0
         shared[j] = candidate / scale[j] if 2 * votes > m else 0.0
     for i in range(m):
         count = 0
@@ -66,93 +55,71 @@ def factor(mixing: Any, common: Any, scales: Any, counts: Any, sources: Any, wei
 
 
 @part
-def fetch(
-    source: Any, n: int, d: int, width: int, scales: Any, scaled: bool, tile: Any, stride: int
-) -> None:
-    zero = zeros(tile, 4)
-    top = splat(inf, zero)
+def load_tile(x: Any, start: int, width: int, factors: Any, tile: Any, stride: int) -> Tile:
+    """Copy `width` columns of x to the address `tile`, with NaN as +inf, and mix their rows.
+
+    Empty `factors` mean no mixing. With m mixed rows, this writes m + n + 4 rows at most.
+    """
+    (n, d), m, scales = x.shape, len(factors[2]), pointer(factors[1])
+    raw, zero = at(tile, (m + 3) * stride) if m else tile, v.zeros(tile, 4)
+    top = v.splat(inf, zero)
     for i in range(n):
-        row, target = at(source, i * d), at(tile, i * stride)
-        scale = splat(scales[i] if scaled else 1.0, zero)
-        for j in range(0, width, lanes(zero)):
-            store(target, j, lower(load_before(row, j, width, zero) * scale, top))
+        row, target = at(pointer(x), i * d + start), at(raw, i * stride)
+        scale = v.splat(scales[i] if m else 1.0, zero)
+        for j in range(0, width, v.lanes(zero)):
+            v.store(target, j, v.lower(v.load_before(row, j, width, zero) * scale, top))
+    if m:
+        _mix_rows(raw, n, factors, (tile, m, width, stride))
+    return tile, m if m else n, width, stride
 
 
 @part
-def mix_tile(
-    raw: Any,
-    n: int,
-    m: int,
-    width: int,
-    common: Any,
-    counts: Any,
-    sources: Any,
-    weights: Any,
-    tile: Any,
-    stride: int,
-) -> None:
-    zero = zeros(tile, 4)
-    wide, top = widen(zero), splat(inf, zero)
-    base = at(raw, n * stride)
-    for j in range(0, width, lanes(zero)):
+def _mix_rows(raw: Any, n: int, factors: Any, out: Tile) -> None:
+    """Sum the shared weights' rows once, in float64, and add each mixed row's differences."""
+    common, counts = pointer(factors[0]), pointer(factors[2])
+    sources, weights = pointer(factors[3]), pointer(factors[4])
+    (tile, m, width, stride), zero = out, v.zeros(raw, 4)
+    wide, top, base = v.widen(zero), v.splat(inf, zero), at(raw, n * stride)
+    for j in range(0, width, v.lanes(zero)):
         exact = wide
         for i in range(n):
             if common[i] != 0:
-                exact = fma(splat(common[i], wide), load(raw, i * stride + j, wide), exact)
-        store(base, j, exact)
+                exact = v.fma(v.splat(common[i], wide), v.load(raw, i * stride + j, wide), exact)
+        v.store(base, j, exact)
     for i in range(m):
-        for j in range(0, width, lanes(zero)):
+        for j in range(0, width, v.lanes(zero)):
             value = zero
             for k in range(i * n, i * n + counts[i]):
-                value = fma(
-                    splat(weights[k], zero), load(raw, sources[k] * stride + j, zero), value
-                )
-            store(tile, i * stride + j, lower(value + load(base, j, zero), top))
+                source = v.load(raw, sources[k] * stride + j, zero)
+                value = v.fma(v.splat(weights[k], zero), source, value)
+            v.store(tile, i * stride + j, v.lower(value + v.load(base, j, zero), top))
+
+
+@part
+def add_distances(rows: Tile, point: Any, out: Any) -> None:
+    """Add each row's squared distance to `point` to its entry of `out`."""
+    tile, m, width, stride = rows
+    for i in range(m):
+        out[i] += squared_distance(at(tile, i * stride), point, width)
 
 
 @kernel
 def mix(
-    x: Any,
-    common: Any,
-    scales: Any,
-    counts: Any,
-    sources: Any,
-    weights: Any,
-    out: Any,
-    point: Any,
-    squares: Any,
-    run: int,
-    work: Any,
-    chunk: int,
-    first: int,
-    last: int,
+    x: Any, factors: Any, out: Any, point: Any, squares: Any, run: int, work: Any, chunks: Chunks
 ) -> None:
     """Write the mixed rows to `out`, or, given a `point`, add up their squared distances to it."""
-    (n, d), m, stride = x.shape, len(counts), run + 16
-    raw = aligned(pointer(work))
-    tile, zero = at(raw, (n + 1) * stride), zeros(raw, 4)
+    (chunk, first, last), d, m, stride = chunks, x.shape[1], len(factors[2]), run + PADDING
+    tile = aligned(pointer(work))
+    zero = v.zeros(tile, 4)
     for index in range(first, last):
         end = min((index + 1) * chunk, d)
         for start in range(index * chunk, end, run):
             width = min(run, end - start)
-            fetch(at(pointer(x), start), n, d, width, pointer(scales), m > 0, raw, stride)
-            mix_tile(
-                raw,
-                n,
-                m,
-                width,
-                pointer(common),
-                pointer(counts),
-                pointer(sources),
-                pointer(weights),
-                tile,
-                stride,
-            )
+            rows = load_tile(x, start, width, factors, tile, stride)
+            if len(point):
+                add_distances(rows, at(pointer(point), start), at(pointer(squares), index * m))
+                continue
             for i in range(m):
-                row = at(tile, i * stride)
-                if len(point):
-                    found = squared_distance(row, at(pointer(point), start), width)
-                    pointer(squares)[index * m + i] += found
-                else:
-                    for j in range(0, width, lanes(zero)):
-                        store_before(at(pointer(out), i * d + start), j, width, load(row, j, zero))
+                row, target = at(tile, i * stride), at(pointer(out), i * d + start)
+                for j in range(0, width, v.lanes(zero)):
+                    v.store_before(target, j, width, v.load(row, j, zero))

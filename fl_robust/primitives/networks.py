@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import types
 
 from fl_robust.primitives.caching import cached
-from fl_robust.primitives.simd import emit_exchange, intrinsic
+from fl_robust.primitives.simd import REGISTER_BITS, emit_exchange, intrinsic
 
 
 def merge_exchange(size: int) -> list[tuple[int, int]]:
@@ -43,10 +43,10 @@ def merge_exchange(size: int) -> list[tuple[int, int]]:
 
 @functools.lru_cache(maxsize=256)
 def merges_of_fours(m: int, drop: int | None) -> np.ndarray:
-    """Return the pairs of sorted fours to merge, in order, to sort `m` values.
+    """Return which groups of four sorted values to merge, in order, to sort `m` values.
 
-    Given `drop`, only ranks `drop` and `m - drop - 1` need be in place, with the right values
-    between them. Then a last merge of two fours on the same side of both is left out.
+    A trimmed mean needs only the values between ranks `drop` and `m - drop - 1`, in any order.
+    Given `drop`, final merges that move no value across either of those ranks are left out.
     """
     fours = -(-m // 4)
     pairs = merge_exchange(fours)
@@ -82,7 +82,8 @@ def unrolled_sorter(m: int, drop: int, stride: int, dtype: np.dtype) -> Any:
 def _network(_: Any, rows: Any, out: Any, m: Any, drop: Any, stride: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         size, dropped = m.literal_value, drop.literal_value
-        vector = ir.VectorType(context.get_value_type(rows.dtype), 256 // rows.dtype.bitwidth)
+        lanes = REGISTER_BITS // rows.dtype.bitwidth
+        vector = ir.VectorType(context.get_value_type(rows.dtype), lanes)
 
         def address(base: Any, row: int) -> Any:
             element = builder.gep(base, [ir.IntType(64)(row * stride.literal_value)])

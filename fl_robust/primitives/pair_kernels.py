@@ -6,17 +6,8 @@
 from math import sqrt
 from typing import Any
 
-from fl_robust.primitives.simd import (
-    at,
-    fma,
-    kernel,
-    lanes,
-    load_before,
-    part,
-    pointer,
-    total,
-    zeros,
-)
+from fl_robust.primitives import simd as v
+from fl_robust.primitives.simd import at, kernel, part, pointer
 
 
 @kernel
@@ -28,23 +19,31 @@ def pair_distances(products: Any, out: Any) -> None:
             out[i, j] = square if square > 0 else 0.0
 
 
-@kernel
-def well_centred(products: Any, distances: Any, far: float, tiny: float) -> bool:
-    """Tell whether all is finite, and no majority of the rows is too close together to resolve.
+@part
+def _upper_median(values: Any, n: int, step: int) -> float:
+    """Return the median of n numbers, `step` apart, or 0 if that is more."""
+    median = 0.0
+    for i in range(n):
+        below = 0
+        for j in range(n):
+            below += values[j * step] < values[i * step]
+        if below <= n // 2 and values[i * step] > median:
+            median = values[i * step]
+    return median
 
-    Too close is a squared distance below `tiny`, or `far` times less than most have to the centre.
+
+@kernel
+def well_centred(products: Any, distances: Any, far: float, tiny: float, huge: float) -> bool:
+    """Tell whether the products are below `huge`, and precise enough to compare most rows.
+
+    They are not if a majority lies within a squared distance of `tiny` of one row, or `far` times
+    nearer to it than the median row is to the centre.
     """
     n = len(distances)
     for i in range(n + 1):
-        if not products[i, i] < 1e300:
+        if not products[i, i] < huge:
             return False
-    reach = 0.0
-    for i in range(n):
-        nearer = 0
-        for j in range(n):
-            nearer += products[j, j] < products[i, i]
-        if nearer <= n // 2 and products[i, i] > reach:
-            reach = products[i, i]
+    reach = _upper_median(pointer(products), n, n + 2)
     for i in range(n):
         close = 0
         for j in range(n):
@@ -57,13 +56,8 @@ def well_centred(products: Any, distances: Any, far: float, tiny: float) -> bool
 @kernel
 def scale_products(products: Any, factors: Any, out: Any) -> None:
     """Write the products of the scaled rows, around the centre scaled by the median factor."""
-    n, typical = len(factors), 0.0
-    for i in range(n):
-        below = 0
-        for j in range(n):
-            below += factors[j] < factors[i]
-        if below <= n // 2 and factors[i] > typical:
-            typical = factors[i]
+    n = len(factors)
+    typical = _upper_median(pointer(factors), n, 1)
     for i in range(n + 1):
         a = factors[i] if i < n else 0.0  # of the centred row
         b = a - typical if i < n else typical  # of the centre
@@ -92,40 +86,23 @@ def average_nearest(distances: Any, count: int, out: Any) -> None:
             out[i, j] = chosen / count
 
 
-@kernel
-def sum_leading(ordered: Any, count: int, out: Any) -> None:
-    """Write the sum of each row's first `count` entries."""
-    for i in range(len(out)):
-        out[i] = add_up(at(pointer(ordered), i * len(out)), count)
-
-
-@kernel
-def average_least(scores: Any, count: int, out: Any) -> None:
-    """Write equal weights for the `count` lowest scores. Ties go to the lower index."""
-    for i in range(len(out)):
-        rank = 0
-        for j in range(len(out)):
-            rank += (scores[j] < scores[i]) | ((scores[j] == scores[i]) & (j < i))
-        out[i] = (rank < count) / count
-
-
 @part
 def add_up(values: Any, count: int) -> Any:
     """Return the sum of `count` numbers at an address."""
-    value = zero = zeros(values, 2)
-    for j in range(0, count, lanes(zero)):
-        value = value + load_before(values, j, count, zero)
-    return total(value)
+    value = zero = v.zeros(values, 2)
+    for j in range(0, count, v.lanes(zero)):
+        value = value + v.load_before(values, j, count, zero)
+    return v.total(value)
 
 
 @part
 def dot(a: Any, b: Any, n: int) -> Any:
     """Return the inner product of n numbers at each of two addresses."""
-    zero = zeros(a, 2)
+    zero = v.zeros(a, 2)
     value = zero
-    for j in range(0, n, lanes(zero)):
-        value = fma(load_before(a, j, n, zero), load_before(b, j, n, zero), value)
-    return total(value)
+    for j in range(0, n, v.lanes(zero)):
+        value = v.fma(v.load_before(a, j, n, zero), v.load_before(b, j, n, zero), value)
+    return v.total(value)
 
 
 @kernel

@@ -1,7 +1,7 @@
-"""The passes over a matrix in torch alone, for any device. They define what the kernels do."""
+"""Matrix operations in plain torch, for any device. The kernels must give the same results."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,13 +9,15 @@ from torch import Tensor
 
 from fl_robust.arrays import Floats
 
+_BLOCKS, _LEAST_BLOCK = 16, 2**21  # how many blocks of columns at most, and the elements in one
+
 
 class Columns(NamedTuple):
-    """A statistic of each column and, where asked for, two facts about each row."""
+    """The result of `Matrix.columns`. The last two are None unless they were asked for."""
 
-    value: Tensor
-    shares: Floats | None  # of the values that went into the statistic; equal values split theirs
-    distances: Floats | None  # squared, to the trimmed mean, or with `nearest` to the median
+    value: Tensor  # each column's statistic
+    shares: Floats | None  # each row's fraction of the averaged values; equal values split theirs
+    distances: Floats | None  # each row's, squared: to `value`, or with `nearest` to the median
 
 
 class Matrix:
@@ -81,7 +83,15 @@ class Matrix:
         With `nearest`, leave out the `drop` values furthest from the median instead.
         """
         m = self.n if mixing is None else len(mixing)
-        value, credit, squares = self.x.new_empty(self.d), self._zeros(m), self._zeros(m)
+        value, counts, squares = self._columns(mixing, m, drop, nearest, shares, distances)
+        used = self.d * (m - (1 if nearest else 2) * drop)
+        return Columns(value, counts / used if shares else None, squares if distances else None)
+
+    def _columns(
+        self, mixing: Floats | None, m: int, drop: int, nearest: bool, shares: bool, distances: bool
+    ) -> tuple[Tensor, Any, Any]:
+        """Return the statistic of m rows, how many values each gave to it, and their distances."""
+        value, counts, squares = self.x.new_empty(self.d), self._zeros(m), self._zeros(m)
         for span, block in self._blocks(mixing):
             block = block.nan_to_num(torch.inf, torch.inf, -torch.inf)
             keys, low, high = block, drop, m - drop
@@ -95,12 +105,8 @@ class Matrix:
                 ordered, order = keys.sort(dim=0, stable=True)
                 value[span] = block.gather(0, order[:high]).mean(0, dtype=torch.float64)
             if shares:
-                credit += _shares(keys, ordered[low:high])
-        return Columns(
-            value,
-            host(credit) / self.d if shares else None,
-            host(squares) if distances else None,
-        )
+                counts += _count_kept(keys, ordered[low:high])
+        return value, host(counts) if shares else None, host(squares) if distances else None
 
     def moments(self) -> tuple[Tensor, Tensor, float]:
         """Return the columns' means and deviations (ddof 1), and the mean squared distance."""
@@ -114,16 +120,16 @@ class Matrix:
     def _point(self, point: Tensor | int) -> Tensor:
         return self.x[point] if isinstance(point, int) else point.contiguous()
 
-    def _sent(self, small: np.ndarray) -> Tensor:
+    def _to_device(self, small: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(small)).to(self.x.device)
 
     def _zeros(self, *shape: int) -> Tensor:
         return self.x.new_zeros(shape, dtype=torch.float64)
 
     def _blocks(self, mixing: Floats | None = None) -> Iterator[tuple[slice, Tensor]]:
-        """Yield runs of columns, narrow enough for their temporaries to fit in one matrix."""
-        width = max(self.d // 16, 2**21 // self.n, 1)
-        weights = None if mixing is None else self._sent(mixing)
+        """Yield blocks of columns, so narrow that their temporaries need less memory than x."""
+        width = max(self.d // _BLOCKS, _LEAST_BLOCK // self.n, 1)
+        weights = None if mixing is None else self._to_device(mixing)
         for start in range(0, self.d, width):
             span = slice(start, start + width)
             block = self.x[:, span]
@@ -143,14 +149,14 @@ def _squares(block: Tensor, point: Tensor | None) -> Tensor:
     return (wide if point is None else wide - point).square().sum(1)
 
 
-def _shares(keys: Tensor, kept: Tensor) -> Tensor:
-    """Sum each row's part in `kept`, a sorted window of each column of `keys`."""
+def _count_kept(keys: Tensor, kept: Tensor) -> Tensor:
+    """Count each row's values in `kept`, a sorted slice of each column of `keys`. Ties split."""
     low, high = kept[0], kept[-1]
     part = ((keys > low) & (keys < high)).to(keys.dtype)
     for edge in (low, high):
         on_edge = keys == edge
         part = torch.where(on_edge, (kept == edge).sum(0) / on_edge.sum(0), part)
-    return part.sum(1, dtype=torch.float64) / len(kept)
+    return part.sum(1, dtype=torch.float64)
 
 
 def host(small: Tensor) -> Floats:

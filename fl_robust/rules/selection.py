@@ -6,17 +6,15 @@ import numpy as np
 
 from fl_robust.arrays import Floats
 from fl_robust.errors import InputError
-from fl_robust.primitives import kernels
 from fl_robust.rows import Aggregate, Rows
 from fl_robust.stages import RULES, Context, Rule, named
 
 
 def krum_scores(rows: Rows, neighbours: int) -> Floats:
     """Return each row's sum of squared distances to its nearest other rows."""
-    ordered, scores = rows.geometry().distances().copy(), np.empty(rows.n)
+    ordered = rows.geometry().distances().copy()
     ordered.sort()
-    kernels("pair").sum_leading(ordered, neighbours + 1, scores)  # the first is its own zero
-    return scores
+    return ordered[:, : neighbours + 1].sum(1)  # the first is the row's distance to itself
 
 
 def lower_half(scores: Floats) -> np.ndarray:

@@ -19,7 +19,7 @@ from fl_robust.primitives import linear_kernels as rules
 from simulations.models import linear_kernels as models
 
 x, out = np.ones((1, 8)), np.zeros((2, 1, 1))
-rules.distances(x, np.zeros(8), out[0], np.empty(0), 64, 0, 1)
+rules.distances(x, np.zeros(8), out[0], np.empty(0), (64, 0, 1))
 models.predict(x[0], x, np.arange(1), out[1])
 print(*out.ravel())
 """
