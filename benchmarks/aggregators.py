@@ -54,12 +54,12 @@ def updates(n: int, d: int, f: int) -> Tensor:
     return torch.from_numpy(x)
 
 
-def measure(peer: Peer, x: Tensor, hopeless: float = math.inf) -> tuple[float, Any]:
+def measure(peer: Peer, x: Tensor, too_slow: float = math.inf) -> tuple[float, Any]:
     """Return the median milliseconds of a call, and its first result.
 
-    A call that takes over a second, or over `hopeless` milliseconds, is not repeated.
+    A call that takes over a second, or over `too_slow` milliseconds, is not repeated.
     """
-    time.sleep(0.12 * x.is_cpu)  # until the BLAS threads of the last contestant stop spinning
+    time.sleep(0.12 * x.is_cpu)  # until the BLAS threads of the last peer stop spinning
     times, first, start = [], None, time.perf_counter()
     while len(times) < 4 or time.perf_counter() - start < 0.1:
         given = peer.prepare(x)
@@ -67,7 +67,7 @@ def measure(peer: Peer, x: Tensor, hopeless: float = math.inf) -> tuple[float, A
         result = peer.run(given)
         times.append(1e3 * (_now(x) - before))
         first = result if first is None else first
-        if peer.name != "ours" and times[-1] > min(1000, hopeless):
+        if peer.name != "ours" and times[-1] > min(1000, too_slow):
             return min(times), first
     return statistics.median(times[1:]), first
 
@@ -78,16 +78,16 @@ def _now(x: Tensor) -> float:
     return time.perf_counter()
 
 
-def fastest(peers: list[Peer], x: Tensor, patience: float) -> tuple[float, Peer | None, Any]:
-    """Return the best time, its peer and its result. With no peer in time, that is `patience`."""
+def fastest(peers: list[Peer], x: Tensor, timeout: float) -> tuple[float, Peer | None, Any]:
+    """Return the best time, its peer and its result. With no peer in time, that is `timeout`."""
 
     def give_up(*_: Any) -> None:
         raise TimeoutError
 
     signal.signal(signal.SIGALRM, give_up)
-    best: tuple[float, Peer | None, Any] = (1e3 * patience, None, None)
+    best: tuple[float, Peer | None, Any] = (1e3 * timeout, None, None)
     for peer in peers:
-        signal.setitimer(signal.ITIMER_REAL, min(patience, best[0] / 100 + 0.5) + 1)
+        signal.setitimer(signal.ITIMER_REAL, min(timeout, best[0] / 100 + 0.5) + 1)
         try:
             ms, result = measure(peer, x, 3 * best[0] + 100)
             best = min(best, (ms, peer, result), key=lambda entry: entry[0])
@@ -99,7 +99,7 @@ def fastest(peers: list[Peer], x: Tensor, patience: float) -> tuple[float, Peer 
 
 
 def compare(
-    spec: str, x: Tensor, f: int, federation: Federation | None, patience: float
+    spec: str, x: Tensor, f: int, federation: Federation | None, timeout: float
 ) -> Iterator[dict[str, Any]]:
     """Yield a row of results for each interface."""
     n, d = x.shape
@@ -110,12 +110,12 @@ def compare(
     gathered = 4 * n * n * d if "nnm" in spec else 0  # ByzFL's NNM makes an n x n x d array
     peers = [p for p in library_peers(spec, x, f, ours) if gathered < 3e9 or "ByzFL" not in p.name]
     peers.sort(key=lambda peer: peer.name != "byzpy" or spec not in ("mda", "smea"))
-    library = fastest(peers, x, patience) if peers else None
+    library = fastest(peers, x, timeout) if peers else None
     flower = None
     if federation and (strategy := flower_strategy(spec, n, f)):
         gc.collect()
         gc.freeze()  # Flower collects garbage for each array: spare it all that we imported
-        flower = fastest([federation.strategy_peer("Flower", strategy)], x, patience)
+        flower = fastest([federation.strategy_peer("Flower", strategy)], x, timeout)
     row = _row(ms, library, flower)
     if library and library[1] and row["peer"] != "Flower":
         row["difference"] = f"{error(library[2], ours):.0e}"
@@ -125,7 +125,7 @@ def compare(
 
         ms, _ = measure(federation.strategy_peer("ours", RobustFedAvg(f=f, aggregator=spec)), x)
         if library and library[1]:
-            library = fastest([federation.library_peer(library[1])], x, 2 * patience)
+            library = fastest([federation.library_peer(library[1])], x, 2 * timeout)
         yield {"through": "aggregate_train"} | _row(ms, library, flower)
 
 

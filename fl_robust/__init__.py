@@ -24,8 +24,8 @@ else:
         ):
             public = vars(importlib.import_module("fl_robust.public"))
             names = sorted(key for key in public if key[0] != "_")
-            globals().update({key: public[key] for key in names}, __all__=names)
-            if name in globals():
+            if name == "__all__" or name in names:
+                globals()[name] = public.get(name, names)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -26,6 +26,8 @@ from fl_robust.stages import (
     Stateful,
 )
 
+_FEW_ROWS = 2000  # up to here the n x n matrices are too small to be worth a memory check
+
 
 def make_aggregator(spec: str, f: int, seed: int | None = None) -> "Aggregator":
     """Build the pipeline that `spec` names, to withstand `f` Byzantine rows.
@@ -53,7 +55,7 @@ def checked_f(f: int) -> int:
 
 
 def check_ids(ids: Sequence[int] | None, n: int) -> None:
-    """Refuse identities that do not match the rows."""
+    """Raise `InputError` unless there is one client id for each of the n rows."""
     if ids is not None and len(ids) != n:
         raise InputError(f"There are {len(ids)} ids for {n} rows. Give one id a row.")
 
@@ -61,8 +63,8 @@ def check_ids(ids: Sequence[int] | None, n: int) -> None:
 class Aggregator(Stateful):
     """Pre-aggregators, then a rule: `Aggregator(NNM(), TrimmedMean(), f=5)`.
 
-    With at most f bad rows, a robust pipeline's result is finite. With more, it may not be.
-    Without a `seed` it draws as with 0, except in a strategy, which gives it a secret one.
+    With at most f Byzantine rows, a robust pipeline's result is finite. With more, it may not be.
+    A `seed` of None acts as 0, except that a strategy replaces it with a secret one.
     """
 
     def __init__(self, *stages: Stage, f: int, seed: int | None = None) -> None:
@@ -101,7 +103,8 @@ class Aggregator(Stateful):
     ) -> Any:
         """Aggregate an (n, d) array or tensor, or n vectors, into a (d,) one of the same kind."""
         x, restore = as_tensor(updates)
-        result = self.aggregate(x, weights=False, layout=layout, model=model, reference=reference)
+        result, context = self._run(x, None, None, False, (layout, model, reference))
+        self._state, self._round = context.state, context.round + 1
         return restore(result.value)
 
     def aggregate(
@@ -117,12 +120,12 @@ class Aggregator(Stateful):
     ) -> Aggregate:
         """Aggregate one round's rows, and advance the state.
 
-        `round` keys the randomness (default: the one after the last), and `ids` name the rows'
-        clients (default: their positions). Without `weights`, the result's may be None.
+        `round` seeds the random draws (default: the last round plus one), and `ids` name each row's
+        client (default: its position). With `weights=False`, the result's weights may be None.
         `layout`, `model` (the global model's flat trained parameters) and `reference` (a trusted
         update) are required if they are in `needs`, and ignored otherwise.
         """
-        result, context = self._run(x, round, ids, weights, layout, model, reference)
+        result, context = self._run(x, round, ids, weights, (layout, model, reference))
         self._state, self._round = context.state, context.round + 1
         return result
 
@@ -138,10 +141,10 @@ class Aggregator(Stateful):
         reference: Tensor | None = None,
     ) -> Aggregate:
         """Return what `aggregate` would, and change nothing."""
-        return self._run(x, round, ids, weights, layout, model, reference)[0]
+        return self._run(x, round, ids, weights, (layout, model, reference))[0]
 
     def for_replies(self, n: int) -> "Aggregator | None":
-        """Return what a server runs on `n` replies: this pipeline, its stand-in, or nothing."""
+        """Return this pipeline, the fallback if `n` replies are too few for it, or None to skip."""
         if n < self.quorum:
             return None
         return self if n >= self.min_n else Aggregator(ThinRound(), f=self.f)
@@ -162,13 +165,13 @@ class Aggregator(Stateful):
         round: int | None,
         ids: Sequence[int] | None,
         weights: bool,
-        *inputs: Any,
+        inputs: tuple[Any, ...],  # in the order of NEEDS
     ) -> tuple[Aggregate, Context]:
         rows = x if isinstance(x, Rows) else Rows(matrix_for(x))
         round = self._round if round is None else round
         plan = self._plan(rows.n)
         check_ids(ids, rows.n)
-        if rows.n > 2000:  # fewer need so little that asking would cost more
+        if rows.n > _FEW_ROWS:
             advice = "Use fewer, or a rule that compares no pairs, such as trimmed_mean alone."
             require_memory(square_bytes(self.stages, rows.n), f"{rows.n:,} rows", advice)
         rows.expect_geometry = self._uses_geometry
@@ -176,13 +179,13 @@ class Aggregator(Stateful):
         if self.needs:
             for name, value in zip(NEEDS, inputs, strict=True):
                 if name in self.needs:
-                    setattr(context, name, self._checked_input(name, value, rows._matrix.x))
+                    setattr(context, name, self._checked_input(name, value, rows.matrix.x))
         for stage in self._before:
             rows = stage.apply(rows, context)
             context.stage += 1
             context.f = plan[context.stage][1]
         result = self._rule.apply(rows, context)
-        if not isinstance(x, Rows):
+        if not isinstance(x, Rows) and result.value.dtype != x.dtype:
             result = Aggregate(like_input(result.value, x), result.weights)
         return result, context
 
@@ -216,7 +219,7 @@ class Aggregator(Stateful):
         return self._plans[n]
 
     def _sizes(self, n: int, f: int, start: int = 0) -> list[tuple[int, int]]:
-        """Return the (n, f) that each stage from `start` on sees, or nothing if one refuses."""
+        """Return the (n, f) that each stage from `start` on sees, or [] if one has too few rows."""
         stage = self.stages[start]
         if n < stage.min_n(f):
             return []
@@ -243,11 +246,11 @@ class Aggregator(Stateful):
 
 
 def _first(holds: Callable[[int], bool]) -> int:
-    """Return the least whole number that passes a test which all larger ones pass too."""
+    """Return the least k >= 0 for which `holds(k)`, given that it holds for all larger k too."""
     low, high = -1, 0
     while not holds(high):
         low, high = high, 2 * high + 1
-    while high - low > 1:
+    while high - low > 1:  # f may be too large for `bisect`, which needs a machine integer
         middle = (low + high) // 2
         low, high = (low, middle) if holds(middle) else (middle, high)
     return high

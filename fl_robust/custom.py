@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # A rule or criterion asks for these by naming them as parameters without a default.
 _CONTEXT = (*NEEDS, "state", "ids", "generator")
+_FIT = 1e-5  # the relative error within which a result counts as a weighted sum of the rows
 
 
 def register_rule(
@@ -28,10 +29,9 @@ def register_rule(
 ) -> Callable[[F], F]:
     """Name `function(x, f, **options)` as a rule. It gets its own copy of the (n, d) tensor.
 
-    It returns the (d,) result, or that and the n rows' weights. Without them, a result that
-    is a weighted sum of rows gets those weights, and else each row is credited with the
-    coordinates in which it is nearest the result. `min_n(f)` is the fewest rows that it accepts:
-    2f + 1 by default. `robust` claims that any f rows have bounded influence.
+    It returns the (d,) result, or a pair of that and the n rows' weights, which are otherwise
+    inferred from the result. `min_n(f)` is the fewest rows that it accepts: 2f + 1 by default.
+    `robust` claims that any f rows have bounded influence.
 
     A parameter without a default that has one of these names is filled in, and is no option:
 
@@ -42,7 +42,7 @@ def register_rule(
     - `generator`: a numpy generator, seeded by the aggregator's seed and the round.
     """
 
-    class FunctionRule(_Wrapped, Rule):
+    class FunctionRule(_UserFunction, Rule):
         def min_n(self, f: int) -> int:
             return 2 * f + 1 if min_n is None else min_n(f)
 
@@ -59,7 +59,8 @@ def register_rule(
             if weights is not None:
                 return Aggregate(value, rows.traced(self.per_row(weights, x)))
             del x, result
-            return Aggregate(value, rows.traced(_credit(rows, value)) if context.weights else None)
+            weights = rows.traced(_infer_weights(rows, value)) if context.weights else None
+            return Aggregate(value, weights)
 
     return _decorator(RULES, name, FunctionRule)
 
@@ -73,7 +74,7 @@ def register_criterion(name: str, *, robust: bool = False) -> Callable[[F], F]:
     parameters that are filled in, are as for `register_rule`.
     """
 
-    class FunctionCriterion(_Wrapped, LinearScalarization):
+    class FunctionCriterion(_UserFunction, LinearScalarization):
         def guaranteed(self, n: int, f: int) -> bool:
             return robust or not f
 
@@ -99,7 +100,7 @@ def register_attack(name: str, *, omniscient: bool = True) -> Callable[[F], F]:
     `omniscient`, `honest` holds the attacker's own update alone.
     """
 
-    class FunctionAttack(_Wrapped, Attack):
+    class FunctionAttack(_UserFunction, Attack):
         def forge(self, view: View) -> Tensor:
             x, d = view.honest.x, view.honest.d
             result = self.call(x.clone(), view.count)
@@ -109,7 +110,7 @@ def register_attack(name: str, *, omniscient: bool = True) -> Callable[[F], F]:
     return _decorator(ATTACKS, name, FunctionAttack)
 
 
-class _Wrapped:
+class _UserFunction:
     """Calls a user's function with its options, and checks what comes back."""
 
     name: Any
@@ -173,16 +174,15 @@ def _decorator(registry: Registry, name: str, base: type) -> Callable[[F], F]:
         options = [p for p in options if p.name not in asked]
         if taken := [option.name for option in options if hasattr(base, option.name)]:
             raise InputError(f"{name} cannot have an option named {taken[0]}. Rename it.")
+        namespace: dict[str, Any] = {"_function": staticmethod(function), "_asked": asked}
+        namespace |= {p.name: p.default for p in options if p.default is not p.empty}
+        if asked:
+            namespace["needs"] = frozenset(asked).intersection(NEEDS)
         cls = dataclasses.make_dataclass(
             function.__name__,
-            [(option.name, option.annotation, _field(option)) for option in options],
+            [(option.name, option.annotation) for option in options],
             bases=(base,),
-            namespace={
-                "_function": staticmethod(function),
-                "_options": [option.name for option in options],
-                "_asked": asked,
-            }
-            | ({"needs": frozenset(asked).intersection(NEEDS)} if asked else {}),
+            namespace=namespace | {"_options": [option.name for option in options]},
             frozen=registry is RULES,
             kw_only=True,
         )
@@ -194,13 +194,8 @@ def _decorator(registry: Registry, name: str, base: type) -> Callable[[F], F]:
     return add
 
 
-def _field(option: inspect.Parameter) -> Any:
-    default = dataclasses.MISSING if option.default is option.empty else option.default
-    return dataclasses.field(default=default)
-
-
-def _credit(rows: Rows, value: Tensor) -> Floats:
-    """Return the weights that sum the rows to `value`, or else their shares of its coordinates."""
+def _infer_weights(rows: Rows, value: Tensor) -> Floats:
+    """Express `value` as a weighted sum of rows, or else count where each row is nearest to it."""
     if (weights := _linear_weights(rows.copy().double(), value.double())) is not None:
         return weights
     gaps = rows.copy().sub_(value).abs_().nan_to_num_(torch.inf)
@@ -209,12 +204,12 @@ def _credit(rows: Rows, value: Tensor) -> Floats:
 
 
 def _linear_weights(x: Tensor, value: Tensor) -> Floats | None:
-    """Solve `weights @ x = value`, if the rows are few enough for a solution to mean something."""
+    """Solve `weights @ x = value`. With few columns that would succeed by chance, so give None."""
     if x.shape[1] <= 2 * len(x):
         return None
     norms = x.nan_to_num_(0.0, 0.0, 0.0).norm(dim=1).clamp_(1e-150, 1e150)
     x /= norms[:, None]
     scaled = torch.linalg.pinv(x @ x.T, rtol=1e-12, hermitian=True) @ (x @ value)
-    if not (scaled @ x - value).norm() <= 1e-5 * value.norm():
+    if not (scaled @ x - value).norm() <= _FIT * value.norm():
         return None
     return (scaled / norms).numpy(force=True)

@@ -23,7 +23,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def describe_error(error: BaseException) -> str:
-    """Word an exception that was caught in a worker, whose traceback the user will not see."""
+    """Describe an exception that was caught in a worker, whose traceback the user will not see."""
     if isinstance(error, InputError):
         return str(error)
     place = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,4 +1,4 @@
-"""Where n rows lie relative to each other, in n x n numbers that bad rows cannot spoil."""
+"""The rows' inner products and distances, which stay accurate beside huge or NaN rows."""
 
 import numpy as np
 
@@ -15,11 +15,11 @@ _SAMPLE, _SAMPLE_FROM = 64, 2**20  # columns to guess the centre from, in a matr
 
 
 class Geometry:
-    """Inner products of the rows less a centre that lies among them, and of that centre (last).
+    """The Gram matrix of n centred rows, with the centre itself as the last row and column.
 
-    Centring keeps small differences between large rows. The error of each product is relative to
-    its two factors, so a huge row costs the others nothing. A row that is not finite is `bad`:
-    its products are stored as zeros, and it is infinitely far from everything else.
+    Centring preserves small differences between large rows. Each product's rounding error depends
+    on its own two rows only, so a huge row does not harm the others. A row that is not finite is
+    `bad`: its products are stored as zeros, and its distance to every other row is infinite.
     """
 
     def __init__(self, products: Floats, bad: np.ndarray | None = None) -> None:
@@ -29,7 +29,7 @@ class Geometry:
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Geometry":
-        """Measure around a likely row. If that proves poor, again in float64 around the median."""
+        """Centre on a typical row or, if that loses precision, on the median and in float64."""
         products = matrix.gram(_likely_centre(matrix))
         geometry = cls(products)
         if kernels("pair").well_centred(products, geometry.distances(), *_LIMITS):
@@ -94,7 +94,7 @@ class Geometry:
         return 1.0 - self.bad
 
     def mixed(self, mixing: Floats) -> "Geometry":
-        """Return the geometry of `mixing @ rows`. The centre shrinks as the typical row does."""
+        """Return the geometry of `mixing @ rows`. The centre is scaled like the median row."""
         m, n = mixing.shape
         totals = mixing.sum(1)
         typical = np.partition(totals, m // 2)[m // 2]
@@ -114,7 +114,7 @@ class Geometry:
 
 
 def _likely_centre(matrix: Matrix) -> int:
-    """Guess a central row from a few columns, where a second pass would cost more than that."""
+    """Pick a row of median size, judged on a few columns. A small matrix just uses row 0."""
     if matrix.n * matrix.d < _SAMPLE_FROM or not matrix.x.is_cpu:
         return 0
     sample = matrix.x.numpy()[:, :: max(matrix.d // _SAMPLE, 1)]

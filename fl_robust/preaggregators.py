@@ -12,8 +12,13 @@ from fl_robust.stages import PRE_AGGREGATORS, Context, PreAggregator, named
 
 
 def clip_factors(squares: Floats, radius: float) -> Floats:
-    """Return what scales vectors of these squared norms to at most `radius`: 0 if infinite."""
+    """Return the factors that clip vectors of these squared norms to `radius`: 0 if infinite."""
     return np.fmin(radius / np.sqrt(squares), 1.0)
+
+
+def clip_largest(squares: Floats, count: int) -> Floats:
+    """Return the factors that cut the `count` largest norms to the next largest."""
+    return clip_factors(squares, math.sqrt(np.sort(squares)[-1 - count]))
 
 
 @named(PRE_AGGREGATORS, "nnm")
@@ -37,7 +42,7 @@ class NNM(PreAggregator):
 class Bucketing(PreAggregator):
     """Shuffle the rows, then average groups of s.
 
-    The short last group counts as one. With `strict=False`, later stages get the largest f that
+    The last group may be smaller. With `strict=False`, later stages get the largest f that
     they accept for so few buckets, and no guarantee holds if that is less than the real one.
     """
 
@@ -97,8 +102,4 @@ class ARC(PreAggregator):
     def apply(self, rows: Rows, context: Context) -> Rows:
         n, f = rows.n, context.f
         clipped = 2 * f * (n - f) // n
-        if not clipped:
-            return rows
-        squares = rows.norms()
-        radius = math.sqrt(np.sort(squares)[n - 1 - clipped])
-        return rows.scaled(clip_factors(squares, radius))
+        return rows.scaled(clip_largest(rows.norms(), clipped)) if clipped else rows

@@ -14,9 +14,10 @@ from fl_robust.sampling import ColumnSample
 
 
 class Aggregate(NamedTuple):
-    """A pipeline's (d,) result, and each input row's weight, or share of the coordinates, in it.
+    """A pipeline's (d,) result, and each input row's weight in it.
 
-    The weights sum to 1, less what clipping took away.
+    A coordinate-wise rule gives each row's share of the values that it averaged. The weights sum
+    to 1, or to less if rows were clipped.
     """
 
     value: Tensor
@@ -26,20 +27,21 @@ class Aggregate(NamedTuple):
 class Rows:
     """The n rows `mixing @ x`, kept as those two factors.
 
-    Reweighting rows changes only the small factor, and distances follow from those already
-    measured. So a whole pipeline usually reads x twice: to measure, and for the result.
+    x holds the clients' updates. A pre-aggregator changes only the small `mixing` matrix, and the
+    new distances are derived from the old. So a pipeline usually reads x only twice: once for
+    the distances, and once for the result.
     """
 
     def __init__(
         self, matrix: Matrix, geometry: Geometry | None = None, sample: ColumnSample | None = None
     ) -> None:
-        """`matrix` may be a `sample` of longer rows, whose exact `geometry` is known."""
+        """`matrix` is x. If it holds a `sample` of the columns, `geometry` is that of all."""
         self._sample = sample
         self.n, self.expect_geometry = matrix.n, False
-        self._matrix = matrix
+        self.matrix = matrix
         self._mixing: Floats | None = None
-        self._factors: Floats | None = None  # the mixing's diagonal, where it has nothing else
-        self._sources: Floats | None = None  # the matrix's rows in terms of the input's
+        self._factors: Floats | None = None  # the mixing's diagonal, if it is diagonal
+        self._sources: Floats | None = None  # from the pipeline's input to `matrix`, if it differs
         self._may_cancel = False
         self._geometry = geometry
         self._derive: Callable[[], Geometry] | None = None
@@ -47,18 +49,18 @@ class Rows:
     def mixed(self, mixing: Floats, *, may_cancel: bool = False) -> "Rows":
         """Return the rows `mixing @ self`, for non-negative weights.
 
-        Say `may_cancel` if huge rows of opposite signs can meet in one sum. What is left of them
-        is rounding, which no algebra predicts, so such rows are stored before they are measured.
+        Set `may_cancel` if huge rows of opposite signs can be added together. Their sum is mostly
+        rounding error, so its distances cannot be derived: the rows are computed and then measured.
         """
-        self._settle()
+        self._materialise()
         derive = None if may_cancel else lambda: self.geometry().mixed(mixing)
-        rows = self._remixed(self._through(mixing), derive)
+        rows = self._remixed(self._of_matrix(mixing), derive)
         rows._may_cancel = may_cancel
         return rows
 
     def scaled(self, factors: Floats) -> "Rows":
-        """Return the rows times non-negative factors. A factor of zero gives zeros, always."""
-        self._settle()
+        """Return the rows times non-negative factors. A factor of 0 turns even NaN into 0."""
+        self._materialise()
         mixing = np.diag(factors) if self._mixing is None else factors[:, None] * self._mixing
         rows = self._remixed(mixing, lambda: self.geometry().scaled(factors))
         rows._factors = factors if self._mixing is None else None
@@ -66,7 +68,7 @@ class Rows:
 
     def subset(self, chosen: Indices) -> "Rows":
         """Return the chosen rows."""
-        self._settle()
+        self._materialise()
         mixing = (np.eye(self.n) if self._mixing is None else self._mixing)[chosen]
         return self._remixed(mixing, lambda: self.geometry().mixed(np.eye(self.n)[chosen]))
 
@@ -74,8 +76,8 @@ class Rows:
         """Return the rows' inner products and distances."""
         if self._geometry is None:
             if self._derive is None:
-                self._compare()
-                self._geometry = Geometry.of(self._matrix)
+                self._before_measuring()
+                self._geometry = Geometry.of(self.matrix)
             else:
                 self._geometry = self._derive()
         return self._geometry
@@ -86,8 +88,8 @@ class Rows:
 
     def distances_to(self, point: Tensor | int | None) -> Floats:
         """Return each row's squared distance to `point`, with inf for rows that are not finite."""
-        self._compare()
-        return np.fmin(self._matrix.distances(point, self._mixing), np.inf)
+        self._before_measuring()
+        return np.fmin(self.matrix.distances(point, self._mixing), np.inf)
 
     def distances_to_row(self, index: int) -> Floats:
         """Return each row's squared distance to one of them."""
@@ -99,31 +101,31 @@ class Rows:
 
     def distances_to_median(self) -> Floats:
         """Return each row's squared distance to the coordinate median."""
-        self._compare()
-        found = self._matrix.columns(self._mixing, (self.n - 1) // 2, distances=True).distances
+        self._before_measuring()
+        found = self.matrix.columns(self._mixing, (self.n - 1) // 2, distances=True).distances
         assert found is not None
         return np.fmin(found, np.inf)
 
     def copy(self) -> Tensor:
         """Return the rows as a new (n, d) tensor."""
-        return self._matrix.x.clone() if self._mixing is None else self._matrix.mix(self._mixing)
+        return self.matrix.x.clone() if self._mixing is None else self.matrix.mix(self._mixing)
 
     def vector(self, stored: Tensor) -> Tensor:
         """Bring a (d,) vector from a stage's state to the rows' device and dtype."""
-        d = self._matrix.d if self._sample is None else self._sample.d
+        d = self.matrix.d if self._sample is None else self._sample.d
         if len(stored) != d:
             raise InputError(
                 f"Earlier rounds had updates of length {len(stored)}, and these have {d}. "
                 "Make a new aggregator for another model."
             )
-        stored = stored.to(self._matrix.x)
+        stored = stored.to(self.matrix.x)
         return stored if self._sample is None else self._sample.take(stored)
 
     def combine(self, weights: Floats) -> Aggregate:
         """Return the weighted sum of the rows. Rows of weight zero are not read."""
-        self._settle()
-        own = self._through(weights)
-        return Aggregate(self._matrix.combine(own), self._of_input(own))
+        self._materialise()
+        own = self._of_matrix(weights)
+        return Aggregate(self.matrix.combine(own), self._of_input(own))
 
     def average(self, chosen: np.ndarray) -> Aggregate:
         """Return the mean of the rows that indices or a mask choose."""
@@ -143,40 +145,41 @@ class Rows:
 
         With `nearest`, leave out the `drop` values furthest from the median instead.
         """
-        found = self._matrix.columns(self._mixing, drop, nearest=nearest, shares=weights)
+        found = self.matrix.columns(self._mixing, drop, nearest=nearest, shares=weights)
         return Aggregate(found.value, None if found.shares is None else self.traced(found.shares))
 
     def traced(self, weights: Floats) -> Floats:
         """Turn weights of these rows into weights of the pipeline's input."""
-        return self._of_input(self._through(weights))
+        return self._of_input(self._of_matrix(weights))
 
     def _of_input(self, weights: Floats) -> Floats:
         """Turn weights of the matrix's rows into weights of the pipeline's input."""
         return weights if self._sources is None else product(weights, self._sources)
 
-    def _through(self, weights: Floats) -> Floats:
+    def _of_matrix(self, weights: Floats) -> Floats:
         """Turn weights of these rows into weights of the matrix's."""
         if self._factors is not None:
             return weights * self._factors
         return weights if self._mixing is None else product(weights, self._mixing)
 
     def _remixed(self, mixing: Floats, derive: Callable[[], Geometry] | None) -> "Rows":
-        rows = Rows(self._matrix, None, self._sample)
+        rows = Rows(self.matrix, None, self._sample)
         rows.n, rows.expect_geometry = len(mixing), self.expect_geometry
         rows._mixing, rows._sources, rows._derive = mixing, self._sources, derive
         return rows
 
-    def _compare(self) -> None:
-        """Prepare to measure the matrix itself."""
-        self._settle()
+    def _before_measuring(self) -> None:
+        """Note that distances will come from `matrix`, and so are estimates if it is a sample."""
+        self._materialise()
         if self._sample is not None:
             self._sample.gave_distances = True
 
-    def _settle(self) -> None:
+    def _materialise(self) -> None:
+        """Compute the mixed rows, if `may_cancel` forbids working with the two factors."""
         if self._may_cancel:
             assert self._mixing is not None
             self._sources = self._of_input(self._mixing)
-            self._matrix = matrix_for(self.copy())
+            self.matrix = matrix_for(self.copy())
             self._mixing, self._may_cancel = None, False
 
 
@@ -188,5 +191,5 @@ def least(scores: Floats, count: int) -> Indices:
 def equal_weights(n: int) -> Floats:
     """Return the weights of a mean of n rows."""
     weights = np.empty(n)
-    weights.fill(1 / n)
+    weights.fill(1 / n)  # faster than np.full
     return weights

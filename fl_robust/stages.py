@@ -42,7 +42,7 @@ class Context:
     model: Tensor | None = None  # the global model's trained parameters
     reference: Tensor | None = None  # the trusted update
     stage: int = 0
-    places: np.ndarray | None = None  # the row that now stands for each input row, if it moved
+    places: np.ndarray | None = None  # after bucketing, the bucket of each input row
 
     def generator(self) -> np.random.Generator:
         """Return the random stream of this seed, stage and round."""
@@ -58,7 +58,7 @@ class Context:
 
 
 class Stateful:
-    """Something with a count of rounds and tensors that last from one round to the next."""
+    """Base of aggregators and attacks: a round counter, and tensors kept between rounds."""
 
     _round: int = 0
     _state: Mapping[str, Tensor] = {}  # replaced, never written to
@@ -75,7 +75,7 @@ class Stateful:
 
 
 class Named:
-    """Something that a spec can name. Its options are its dataclass fields."""
+    """Base of the classes that a spec can name. Its options are its dataclass fields."""
 
     name: ClassVar[str] = ""
 
@@ -101,9 +101,9 @@ class Stage(Named):
     """A step of a pipeline. It holds options only: state and randomness come in a `Context`."""
 
     needs: ClassVar[frozenset[str]] = frozenset()  # any of "layout", "model" and "reference"
-    uses_geometry: ClassVar[bool] = False  # asks for pairwise distances, which bring norms too
-    # An adaptive attack may try a stage on a rescaled sample of the columns if the stage treats
-    # all columns alike, and relates them through `Rows` alone.
+    uses_geometry: ClassVar[bool] = False  # calls `rows.geometry()`
+    # Lets an optimising attack probe on a sample of the columns, for speed. Set it only if the
+    # stage treats all columns alike, and combines them only through the methods of `Rows`.
     samples_columns: ClassVar[bool] = False
 
     def min_n(self, f: int) -> int:
@@ -114,7 +114,7 @@ class Stage(Named):
         """Raise `InputError` if anything but `min_n` rules out these sizes."""
 
     def guaranteed(self, n: int, f: int) -> bool:
-        """Tell whether any f of n rows have bounded influence, as far as this stage decides it.
+        """Tell whether any f of n rows have bounded influence, as far as this stage goes.
 
         A class claims that with `robust = True` in its own body. A subclass may compute anything,
         so it does not inherit the claim.

@@ -23,6 +23,8 @@ from fl_robust.seeding import stream
 from fl_robust.spec import Registry
 from fl_robust.stages import Named, Stateful
 
+_FEW_ATTACKERS = 10_000  # up to here their rows are not worth a memory check
+
 Predict = Callable[[Tensor], Tensor]  # from inputs to the global model's outputs
 AttackMetric = Callable[[Predict, Tensor, Tensor], float]  # of `predict` and the test rows x, y
 
@@ -32,7 +34,7 @@ class View:
     """What the attackers know in one round."""
 
     honest: Matrix
-    count: int  # of rows to send
+    count: int  # how many rows to send
     round: int
     ids: Sequence[int] | None  # of the honest rows
     seed: int
@@ -48,7 +50,7 @@ class View:
         return stream(self.seed, "attack", self.round, *(() if self.ids is None else self.ids))
 
     def normal(self, generator: np.random.Generator) -> Tensor:
-        """Return a row of standard normal draws for each attacker, of the honest rows' kind."""
+        """Return a row of standard normal draws for each attacker, in the honest rows' dtype."""
         draws = generator.standard_normal((self.count, self.honest.d), dtype="float32")
         return torch.from_numpy(draws).to(self.honest.x)
 
@@ -57,7 +59,7 @@ class View:
         return self.honest.combine(equal_weights(self.honest.n))
 
     def products(self, centre: Tensor, extra: Tensor | None = None) -> Floats:
-        """Return the inner products of the honest rows less `centre`, `centre` and `extra`."""
+        """Return the Gram matrix of these vectors: each honest row - centre, centre, extra."""
         products = self.honest.gram(centre, extra)
         in_range = products.diagonal()[: self.honest.n].max() > FLOAT32_UNDERFLOW
         if in_range and np.isfinite(products).all():
@@ -65,7 +67,7 @@ class View:
         return self.honest.gram(centre, extra, wide=True)
 
     def own_rows(self) -> Tensor:
-        """Return a copy of one input row for each attacker, in turn."""
+        """Return a copy of `count` rows of `honest`, starting over if it has fewer."""
         if self.count <= self.honest.n:
             return self.honest.x[: self.count].clone()
         return self.honest.x[[row % self.honest.n for row in range(self.count)]]
@@ -80,7 +82,7 @@ class Attack(Named, Stateful, ABC):
 
     # True: the input is the round's honest updates. False: it is the attackers' own.
     omniscient: ClassVar[bool] = True
-    adaptive: ClassVar[bool] = False  # needs the defence
+    adaptive: ClassVar[bool] = False  # probes the defence, so it needs `aggregator`
     flips_labels: ClassVar[bool] = False
 
     f: int = 1
@@ -97,7 +99,8 @@ class Attack(Named, Stateful, ABC):
 
         The keywords are those of `craft`, and may be arrays too.
         """
-        self.check_on_updates(known.get("own"))
+        if not self.omniscient:  # `craft` checks the others
+            self.check_on_updates()
         x, restore = as_tensor(honest)
         return restore(self.craft(x, **known).contiguous())
 
@@ -116,6 +119,7 @@ class Attack(Named, Stateful, ABC):
             f"{'labels' if self.flips_labels else 'data'}, so it cannot be made from updates. {fix}"
         )
 
+    @np.errstate(all="ignore")
     def craft(
         self,
         x: Tensor,
@@ -131,7 +135,7 @@ class Attack(Named, Stateful, ABC):
     ) -> Tensor:
         """Return `count` rows (default: f) for one round. Equal rows share their memory.
 
-        `round` keys the randomness (default: the one after the last), and `ids` name the clients
+        `round` seeds the random draws (default: the last plus one), and `ids` name the clients
         of the rows of `x` (default: their positions). An omniscient attack that poisons its data
         requires `own`, the attackers' updates. An adaptive attack tries the defence with `layout`,
         `model`, `reference` and `attacker_ids` (default: the numbers after the highest of `ids`).
@@ -139,12 +143,13 @@ class Attack(Named, Stateful, ABC):
         honest = matrix_for(x)
         check_ids(ids, honest.n)
         count = self.f if count is None else checked_f(count)
-        if count > 10_000:
+        if count > _FEW_ATTACKERS:
             needed = count * (honest.x[0].nbytes + 64)
             require_memory(needed, f"The rows of {count:,} attackers", "Lower f.")
         view = View(honest, count, self._round if round is None else round, ids, self.seed)
-        check_ids(attacker_ids, count)
         view.layout, view.attacker_ids = layout, attacker_ids
+        if attacker_ids is not None:
+            check_ids(attacker_ids, count)
         if self.omniscient and count:
             self.check_on_updates(own)
         if own is not None:
@@ -153,8 +158,7 @@ class Attack(Named, Stateful, ABC):
             view.model = copy_like(honest.x, model, "model", (honest.d,))
         if reference is not None:
             view.reference = copy_like(honest.x, reference, "reference", (honest.d,))
-        with np.errstate(all="ignore"):
-            rows = self.forge(view) if count else honest.x.new_empty(0, honest.d)
+        rows = self.forge(view) if count else honest.x.new_empty(0, honest.d)
         self._round = view.round + 1
         return like_input(rows, x).expand(count, honest.d)
 
@@ -184,11 +188,11 @@ class Attack(Named, Stateful, ABC):
         return {mark: getattr(self, name) for name, mark in marks.items() if mark}
 
     def innermost(self) -> "Attack":
-        """Return a copy of the attack that this one hides, or of itself if it hides none."""
+        """Return a copy of the attack that this one wraps, or of itself if it wraps none."""
         return copy.copy(self)
 
     def waits(self, round: int) -> bool:
-        """Tell whether the attackers mean to be honest in this round."""
+        """Tell whether the attackers behave honestly in this round, as a sleeper does at first."""
         return False
 
     def is_silent(self, round: int) -> bool:

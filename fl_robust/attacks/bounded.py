@@ -20,37 +20,33 @@ class _Bounded(Attack):
     direction: Literal["std", "unit", "sign"] = "std"
 
     @abstractmethod
-    def reach(self, distances: Floats, own: Floats, along: Floats) -> float:
+    def largest_step(self, distances: Floats, own: Floats, along: Floats) -> float:
         """Return the largest gamma for a p of length 1.
 
-        It is given the honest rows' squared distances to each other and to mu, and their
-        projections on p, from mu.
+        `distances` are the honest rows' squared distances to each other, `own` those to mu, and
+        `along` the projections of the rows minus mu on p.
         """
 
     def forge(self, view: View) -> Tensor:
         mean, deviation, _ = view.honest.moments()
-        p = (
-            deviation
-            if self.direction == "std"
-            else mean
-            if self.direction == "unit"
-            else mean.sign()
-        )
+        p = deviation if self.direction == "std" else mean
+        if self.direction == "sign":
+            p = p.sign()
         products = view.products(mean, p)
         length = np.sqrt(products[-1, -1])
         if not 0 < length < np.inf:
             return mean
         distances = Geometry(products[:-1, :-1].copy()).distances()
-        gamma = self.reach(distances, products.diagonal()[:-2], products[-1, :-2] / length)
+        gamma = self.largest_step(distances, products.diagonal()[:-2], products[-1, :-2] / length)
         return mean - p * (gamma / length)
 
 
 @named(ATTACKS, "min_max")
 @dataclass
 class MinMax(_Bounded):
-    """The furthest point along a direction with no honest update beyond the honest diameter."""
+    """Moves the mean until its distance to some honest update equals the honest diameter."""
 
-    def reach(self, distances: Floats, own: Floats, along: Floats) -> float:
+    def largest_step(self, distances: Floats, own: Floats, along: Floats) -> float:
         # The squared distance to row i is own_i + 2 gamma along_i + gamma^2.
         return float((np.sqrt(along**2 + np.maximum(distances.max() - own, 0)) - along).min())
 
@@ -58,8 +54,8 @@ class MinMax(_Bounded):
 @named(ATTACKS, "min_sum")
 @dataclass
 class MinSum(_Bounded):
-    """The furthest point along a direction whose sum of squared distances an honest one has."""
+    """Moves the mean until its sum of squared distances equals the largest honest such sum."""
 
-    def reach(self, distances: Floats, own: Floats, along: Floats) -> float:
+    def largest_step(self, distances: Floats, own: Floats, along: Floats) -> float:
         # That sum is sum(own) + n gamma^2, and for row i it is sum(own) + n own_i.
         return float(np.sqrt(own.max()))

@@ -1,4 +1,4 @@
-"""Attacks on defences that look for collusion or remember: most of them hide another attack."""
+"""Attacks on defences that look for collusion or remember: most of them wrap another attack."""
 
 import copy
 import math
@@ -28,8 +28,8 @@ class Mirror(Attack):
 
 
 @dataclass
-class _Cover(Attack):
-    """Hides the attack whose spec is `hide`. It sees and needs what that one does."""
+class _Wrapper(Attack):
+    """Wraps the attack whose spec is `hide`, and takes over its traits, poison and metrics."""
 
     hide: str = "ipm(epsilon=3)"
 
@@ -43,11 +43,11 @@ class _Cover(Attack):
         return self._hidden.poisons
 
     def poison(self, x: Tensor, y: Tensor, classes: int | None) -> tuple[Tensor, Tensor]:
-        return self._armed().poison(x, y, classes)
+        return self._configured().poison(x, y, classes)
 
     def metrics(self) -> dict[Metric, AttackMetric]:
         def current(mark: Metric) -> AttackMetric:  # sees the state of the round it is called in
-            return lambda predict, x, y: self._armed().metrics()[mark](predict, x, y)
+            return lambda predict, x, y: self._configured().metrics()[mark](predict, x, y)
 
         return {mark: current(mark) for mark in self._hidden.metrics()} | super().metrics()
 
@@ -55,7 +55,7 @@ class _Cover(Attack):
         return self._hidden.relabel(y, classes)
 
     def innermost(self) -> Attack:
-        return self._armed().innermost()
+        return self._configured().innermost()
 
     def waits(self, round: int) -> bool:
         return self._hidden.waits(round)
@@ -65,12 +65,13 @@ class _Cover(Attack):
 
     def hidden_rows(self, view: View) -> Tensor:
         """Return what the hidden attack sends. Its state is kept as this attack's own."""
-        hidden = self._armed()
+        hidden = self._configured()
         rows = hidden.forge(replace(view, seed=view.seed + 1))
         self._state = hidden._state
         return rows
 
-    def _armed(self) -> Attack:
+    def _configured(self) -> Attack:
+        """Return a copy of the wrapped attack with this one's f, seed, target and state."""
         hidden = copy.copy(self._hidden)
         for field in ("f", "seed", "aggregator", "label_entropy", "_state"):
             setattr(hidden, field, getattr(self, field))
@@ -79,11 +80,12 @@ class _Cover(Attack):
 
 @named(ATTACKS, "noisy")
 @dataclass
-class Noisy(_Cover):
+class Noisy(_Wrapper):
     """An attack plus normal noise of each attacker's own, so that they do not look alike.
 
-    By coordinate, its deviation is `scale` times the honest one, or for an attacker who sees no
-    others, times the size of its own value. Each keeps its draw, unless `fresh`.
+    In each coordinate, the noise's standard deviation is `scale` times that of the honest updates,
+    or times the attacker's own absolute value if it sees no others. Each attacker reuses its
+    draw in every round, unless `fresh` is set.
     """
 
     scale: float = 1.0
@@ -92,7 +94,7 @@ class Noisy(_Cover):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(0 <= self.scale < math.inf, "scale", "0 or more")
-        self._kept: dict[tuple[object, ...], Tensor] = {}
+        self._draws: dict[tuple[object, ...], Tensor] = {}
 
     def forge(self, view: View) -> Tensor:
         size = view.honest.moments()[1] if self.omniscient else view.own_rows().abs_()
@@ -103,13 +105,13 @@ class Noisy(_Cover):
             return view.normal(view.generator())
         owners = () if self.omniscient or view.ids is None else tuple(view.ids)
         key = (view.seed, *owners)
-        if key not in self._kept or self._kept[key].shape != (view.count, view.honest.d):
-            self._kept[key] = view.normal(stream(view.seed, "noisy", *owners))
-        return self._kept[key].to(view.honest.x)
+        if key not in self._draws or self._draws[key].shape != (view.count, view.honest.d):
+            self._draws[key] = view.normal(stream(view.seed, "noisy", *owners))
+        return self._draws[key].to(view.honest.x)
 
 
 @dataclass
-class _Borrowing(_Cover):
+class _DeviationWrapper(_Wrapper):
     """Adds `scale` times combinations of the honest clients' deviations from their mean."""
 
     scale: float = 1.0
@@ -121,7 +123,7 @@ class _Borrowing(_Cover):
 
 @named(ATTACKS, "disguised")
 @dataclass
-class Disguised(_Borrowing):
+class Disguised(_DeviationWrapper):
     """An attack plus, for each attacker, another honest client's deviation from the mean."""
 
     def forge(self, view: View) -> Tensor:
@@ -130,8 +132,8 @@ class Disguised(_Borrowing):
 
 @named(ATTACKS, "blended")
 @dataclass
-class Blended(_Borrowing):
-    """An attack plus, for each attacker, its own lasting random blend of the honest deviations.
+class Blended(_DeviationWrapper):
+    """An attack plus, for each attacker, its own fixed random blend of the honest deviations.
 
     The attackers then resemble neither each other nor any client, and win adaptive_ls's weight.
     """
@@ -146,8 +148,8 @@ class Blended(_Borrowing):
 
 @named(ATTACKS, "sleeper")
 @dataclass
-class Sleeper(_Cover):
-    """Honest up to round `until`, and then an attack. Colluders are honest by sending the mean."""
+class Sleeper(_Wrapper):
+    """Honest up to round `until`, and then an attack. Honest colluders send the honest mean."""
 
     until: int = 100
 

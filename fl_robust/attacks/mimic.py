@@ -33,9 +33,9 @@ class Mimic(Attack):
 
     def forge(self, view: View) -> Tensor:
         ids = np.arange(view.honest.n) if view.ids is None else np.asarray(view.ids)
-        return view.honest.x[int(self._merit(view, ids).argmax())].clone()
+        return view.honest.x[int(self._preference(view, ids).argmax())].clone()
 
-    def _merit(self, view: View, ids: np.ndarray) -> Floats:
+    def _preference(self, view: View, ids: np.ndarray) -> Floats:
         if self.target == "spread":
             return self._spread(view, ids)
         if self.target in (None, "entropy") and self.label_entropy is not None:

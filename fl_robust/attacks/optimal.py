@@ -18,12 +18,15 @@ from fl_robust.rows import Rows
 from fl_robust.sampling import ColumnSample
 from fl_robust.stages import named
 
-_MARGIN = 0.02  # kept from a cliff whose place is only estimated
+_MARGIN = 0.02  # relative distance kept from a rejection threshold that a sample only estimates
+_WIDTH_BONUS = 0.3  # how much the search favours wide intervals
+_NARROWEST = 2e-4  # relative width of an interval, below which rounding could flip the outcome
+_TIE = 1e-7  # relative difference of two harms that count as equal; the smaller |t| then wins
 
 
 @dataclass
 class _Optimal(Attack):
-    """mu - t p, for the t within `limit` that `steps` refinements of a coarse grid find best."""
+    """Sends mu - t p. It searches |t| <= `limit` on a coarse grid, refined `steps` times."""
 
     limit: float = 1000.0
     steps: int = 32
@@ -49,10 +52,10 @@ class _Optimal(Attack):
             return mean
         sample = None
         may_sample = not defence.needs and all(stage.samples_columns for stage in defence.stages)
-        if may_sample and ColumnSample.pays(len(mean)):
+        if may_sample and ColumnSample.saves_time(len(mean)):
             sample = ColumnSample((p, length), (deviation, 0 if p is deviation else spread))
         line = _Line(view, defence, mean, p, sample)
-        # Defences change their minds at a few deviations from mu, and where mu - t p passes 0.
+        # Defences start to reject at a few deviations from mu, and where mu - t p passes 0.
         sizes = {1.0, 2.0, self.limit, *(2.0**k * spread / length for k in range(-2, 5))}
         grid = sorted({sign * min(size, self.limit) for size in sizes for sign in (-1, 0, 1)})
         t = _search(line.harm, grid, self.steps)
@@ -84,8 +87,8 @@ class OptimalFOE(_Optimal):
 class _Line:
     """The defence's input as a function of t, cheap to try many times.
 
-    One pass gives the exact geometry for every t. What remains is done by coordinate, and of
-    long rows a sample of the coordinates tells the harm well enough.
+    One pass gives the exact geometry for every t. The remaining work is by coordinate, so for
+    long rows the harm is estimated on a sample of the coordinates.
     """
 
     def __init__(
@@ -144,7 +147,7 @@ def _search(harm: Callable[[float], float], grid: list[float], steps: int) -> fl
     """Return the most harmful t found by splitting, `steps` times, the most promising interval.
 
     Harm mostly grows with |t| until the defence rejects the attackers, and then drops. So an
-    interval promises what the slope beside it would reach, and a little more if it is wide.
+    interval is scored by extrapolating its neighbours' slopes, with a bonus if it is wide.
     """
     ts, harms = list(grid), [harm(t) for t in grid]
     for _ in range(steps):
@@ -156,11 +159,11 @@ def _search(harm: Callable[[float], float], grid: list[float], steps: int) -> fl
         reach = np.where(inner > 0, np.minimum(widths, inner), widths)
         rising = h[:-1] + reach * np.maximum(np.append(0, slopes[:-1]), 0)
         falling = h[1:] - reach * np.minimum(np.append(slopes[1:], 0), 0)
-        promise = np.maximum(rising, falling) * (1 + 0.3 * reach / outer)
-        promise[widths < 2e-4 * outer] = 0  # any closer, and rounding could undo the choice
+        promise = np.maximum(rising, falling) * (1 + _WIDTH_BONUS * reach / outer)
+        promise[widths < _NARROWEST * outer] = 0
         k = int(promise.argmax())
         middle = float(np.sign(t[k] + t[k + 1]) * (inner[k] + reach[k] / 2))
         ts.insert(k + 1, middle)
         harms.insert(k + 1, harm(middle))
-    enough = max(harms) * (1 - 1e-7)
+    enough = max(harms) * (1 - _TIE)
     return min((t for t, h in zip(ts, harms, strict=True) if h >= enough), key=abs)

@@ -16,21 +16,15 @@ from fl_robust.arrays import Floats, like_input, working_matrix
 from fl_robust.primitives.portable import Matrix
 
 _ONE_THREAD = 64  # the longest side of a matrix that BLAS multiplies without more threads
+_import = functools.cache(importlib.import_module)  # numba and triton wait until they are needed
 
 
 def matrix_for(x: Tensor) -> Matrix:
     """Wrap `x` in the fastest `Matrix` class for its device."""
     x = working_matrix(x)
     if x.is_cpu:
-        return _cpu_matrix()(x)
+        return _import("fl_robust.primitives.cpu").CpuMatrix(x)
     return (_cuda_matrix() if x.is_cuda and x.dtype == torch.float32 else Matrix)(x)
-
-
-@functools.cache
-def _cpu_matrix() -> type[Matrix]:
-    from fl_robust.primitives.cpu import CpuMatrix  # imports numba
-
-    return CpuMatrix
 
 
 @functools.cache
@@ -38,17 +32,14 @@ def _cuda_matrix() -> type[Matrix]:
     # Triton comes with torch on Linux, and builds its launchers with a C compiler.
     headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
-    if not (headers and compiler and importlib.util.find_spec("triton")):
-        return Matrix
-    from fl_robust.primitives.cuda import CudaMatrix
-
-    return CudaMatrix
+    usable = headers and compiler and importlib.util.find_spec("triton")
+    return _import("fl_robust.primitives.cuda").CudaMatrix if usable else Matrix
 
 
 @functools.cache
 def kernels(family: str) -> Any:
     """Return a family of kernels for n x n arrays, such as "pair". This imports numba."""
-    return importlib.import_module(f"fl_robust.primitives.{family}_kernels")
+    return _import(f"fl_robust.primitives.{family}_kernels")
 
 
 def product(a: Floats, b: Floats) -> Floats:

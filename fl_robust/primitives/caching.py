@@ -1,8 +1,8 @@
 """Keeping compiled kernels on disk, for as long as the code that went into them stays the same.
 
-numba checks a kernel against its own file, and not against the files whose functions it inlines.
-But it files a kernel under its qualified name, so that name gets a digest of this whole package.
-A kernel may therefore use what is in its own file and in this package, and nothing else of ours.
+numba recompiles a kernel when its own file changes, but not when a function that it inlines from
+another file does. Its cache key includes the kernel's qualified name, so we append a digest of
+this package to that name. A kernel must therefore use only its own file and this package.
 """
 
 import hashlib

@@ -4,8 +4,8 @@ from math import inf
 from typing import Any
 
 from fl_robust.primitives import simd as v
-from fl_robust.primitives.linear_kernels import PADDING, Chunks
-from fl_robust.primitives.mixing_kernels import Tile, add_distances, load_tile
+from fl_robust.primitives.linear_kernels import PADDING, Chunks, Tile, add_distances
+from fl_robust.primitives.mixing_kernels import load_tile
 from fl_robust.primitives.networks import call_sorter
 from fl_robust.primitives.simd import aligned, at, kernel, part, pointer
 

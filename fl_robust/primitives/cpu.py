@@ -10,6 +10,7 @@ from torch import Tensor
 from fl_robust.arrays import Floats
 from fl_robust.primitives import column_kernels, linear_kernels, mixing_kernels
 from fl_robust.primitives.linear_kernels import PADDING
+from fl_robust.primitives.mixing_kernels import factors_of
 from fl_robust.primitives.networks import merges_of_fours, unrolled_sorter
 from fl_robust.primitives.portable import Matrix
 from fl_robust.primitives.threads import run_tasks
@@ -81,10 +82,11 @@ class CpuMatrix(Matrix):
         counts = np.zeros((self._chunks, m)) if shares else _NO_SUMS
         squares = np.zeros((self._chunks, m)) if distances else _NO_SUMS
         run, work = _tiling(m, self.n)
+        factors = _no_factors(self._dtype) if mixing is None else factors_of(mixing, self._dtype)
         merges, sorter = merges_of_fours(m, None if nearest else drop), 0
         if m in _UNROLLED_ROWS and self.d >= _UNROLLED_COLUMNS:
             sorter = unrolled_sorter(m, 0 if nearest else drop, run + PADDING, self._dtype).address
-        args = (self._factored(mixing), merges, sorter, drop, nearest, out, counts, squares, run)
+        args = (factors, merges, sorter, drop, nearest, out, counts, squares, run)
         self._run(column_kernels.columns, args, work, self._dtype)
         return torch.from_numpy(out), shares and _summed(counts), distances and _summed(squares)
 
@@ -99,15 +101,8 @@ class CpuMatrix(Matrix):
 
     def _mix(self, mixing: Floats, out: np.ndarray, point: np.ndarray, squares: Floats) -> None:
         run, work = _tiling(len(mixing), self.n)
-        args = (self._factored(mixing), out, point, squares, run)
+        args = (factors_of(mixing, self._dtype), out, point, squares, run)
         self._run(mixing_kernels.mix, args, work, self._dtype)
-
-    def _factored(self, mixing: Floats | None) -> tuple[np.ndarray, ...]:
-        if mixing is None:
-            return _no_factors(self._dtype)
-        factors = mixing_kernels.empty_factors(len(mixing), self.n, self._dtype)
-        mixing_kernels.factor(np.ascontiguousarray(mixing), *factors)
-        return factors
 
     def _run(self, kernel: Any, args: tuple[Any, ...], work: int = 0, dtype: Any = float) -> None:
         """Run a kernel over all chunks, with a work array for each thread."""
@@ -127,6 +122,7 @@ class CpuMatrix(Matrix):
 @functools.lru_cache(maxsize=256)
 def _chunking(d: int, shortest: int) -> tuple[int, int]:
     """Return the length and number of chunks of columns, about a power of two of them."""
+    # Chunks have at least 256 columns, and a multiple of 64, which fills whole cache lines.
     wanted = 1 << min(max(d // max(shortest, 256), 1), _MOST_CHUNKS).bit_length() - 1
     length = -(-d // (wanted * 64)) * 64
     return length, -(-d // length)
@@ -144,7 +140,7 @@ def _threads(work: int) -> int:
 
 
 def _summed(parts: Floats) -> Floats:
-    return parts.sum(0) if len(parts) > 1 else parts[0]
+    return parts[0] if len(parts) == 1 else parts.sum(0)
 
 
-_no_factors = functools.cache(functools.partial(mixing_kernels.empty_factors, 0, 0))
+_no_factors = functools.cache(functools.partial(factors_of, np.empty((0, 0))))

@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from fl_robust.arrays import Floats
 from fl_robust.primitives import triton_kernels as kernels
-from fl_robust.primitives.mixing_kernels import empty_factors, factor
+from fl_robust.primitives.mixing_kernels import factors_of
 from fl_robust.primitives.portable import Matrix, host
 
 _MOST_ROWS = 64  # beyond that, torch sorts and multiplies faster
@@ -70,8 +70,7 @@ class CudaMatrix(Matrix):
         return mean, deviation, float(spread.sum()) / self.n
 
     def _factored(self, mixing: Floats, height: int) -> tuple[Tensor, Tensor]:
-        common, scales, *sparse = empty_factors(len(mixing), self.n, np.dtype(np.float32))
-        factor(np.ascontiguousarray(mixing), common, scales, *sparse)
+        common, scales, *_ = factors_of(mixing, np.dtype(np.float32))
         differences = np.zeros((self.n, height), np.float32)
         differences[:, : len(mixing)] = (mixing / scales - common).T
         return self._to_device(np.stack([scales, common], 1)), self._to_device(differences)

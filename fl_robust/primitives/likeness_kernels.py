@@ -6,16 +6,23 @@ from typing import Any
 from fl_robust.primitives.pair_kernels import dot
 from fl_robust.primitives.simd import at, kernel, pointer
 
-_STEPS = 10
-_FAINT = 1e-9  # a profile whose squared length is far below this is like no other
+_STEPS = 11  # of the fixed-point iteration in `count_once`
+_FAINT = 1e-9  # added to a profile's squared length, so that a zero profile resembles no other
+# Exponents that turn a cosine into a similarity. The higher, the nearer to 1 it must be to count.
+_DIRECT_POWER = 2  # for the cosine of two rows
+_PROFILE_POWER = 10  # for the cosine of their profiles, in the weights
+_GROUP_POWER = 4  # for the same, in the size of a row's group
+_OPPOSITE_POWER = 150  # for the same if it is negative. Above the cut-off that would be about 0
+_OPPOSITE_CUTOFF = -0.5
+_MAJORITY_POWER = 3  # how late a growing group gets its full weight back
 
 
 @kernel
 def cosines(products: Any, near: float, out: Any, shortness: Any) -> None:
     """Write the cosine of each two rows, with 0 on the diagonal, and each row's shortness.
 
-    Each length is taken as its hypotenuse with `near`, so the cosines fade for shorter rows, whose
-    directions mean little. Shortness is `near` over that length.
+    Each norm is replaced by sqrt(norm^2 + near^2), which shrinks the cosines of short rows, whose
+    directions are mostly noise. Shortness is `near` divided by that.
     """
     n = len(out)
     for i in range(n):
@@ -32,36 +39,36 @@ def cosines(products: Any, near: float, out: Any, shortness: Any) -> None:
 
 @kernel
 def likeness(
-    cosines: Any, squared: Any, shortness: Any, out: Any, sizes: Any, clashes: Any
+    cosines: Any, squared: Any, shortness: Any, out: Any, sizes: Any, opposed: Any
 ) -> None:
-    """Write how alike each two rows are, the size of each row's group, and its contradiction.
+    """Write each pair's similarity, and each row's group size and how much others oppose it.
 
-    `squared` is `cosines @ cosines`. A row's profile is its cosines with all but the pair. Noise
-    of the row's own only shortens that, so the cosine of two profiles sees through such noise.
+    `squared` is `cosines @ cosines`. Two rows are also compared by their profiles: their cosines
+    with all other rows. Adding noise to a row only scales its profile, so it cannot hide collusion.
     """
     n = len(out)
     for i in range(n):
-        out[i, i], sizes[i], clashes[i] = 1.0, 1.0, 0.0
+        out[i, i], sizes[i], opposed[i] = 1.0, 1.0, 0.0
         for j in range(i):
             direct = cosines[i, j]
             first = max(squared[i, i] - direct * direct, 0.0) + _FAINT
             second = max(squared[j, j] - direct * direct, 0.0) + _FAINT
             profile = min(max(squared[i, j] / sqrt(first * second), -1.0), 1.0)
-            clash = profile**150 if profile < -0.5 else 0.0
-            close = max(max(direct + shortness[i] * shortness[j], 0.0) ** 2, clash)
-            out[i, j] = out[j, i] = max(close, max(profile, 0.0) ** 10)
-            kin = max(close, max(profile, 0.0) ** 4)
-            sizes[i] += kin
-            sizes[j] += kin
-            clashes[i] += clash
-            clashes[j] += clash
+            opposite = profile**_OPPOSITE_POWER if profile < _OPPOSITE_CUTOFF else 0.0
+            close = max(max(direct + shortness[i] * shortness[j], 0.0) ** _DIRECT_POWER, opposite)
+            out[i, j] = out[j, i] = max(close, max(profile, 0.0) ** _PROFILE_POWER)
+            member = max(close, max(profile, 0.0) ** _GROUP_POWER)
+            sizes[i] += member
+            sizes[j] += member
+            opposed[i] += opposite
+            opposed[j] += opposite
     for i in range(n):
-        clashes[i] = min(clashes[i], 1.0)
+        opposed[i] = min(opposed[i], 1.0)
 
 
 @kernel
 def count_once(likeness: Any, sizes: Any, f: int, weights: Any, sums: Any) -> None:
-    """Write weights under which each row and its likes sum to about 1.
+    """Write weights under which each group of similar rows has a total weight of about 1.
 
     A large group cannot be all attackers. So it loses at most the weight of 2f rows, and less
     and less as it grows from f rows to n-f, which may be all the honest ones.
@@ -69,11 +76,11 @@ def count_once(likeness: Any, sizes: Any, f: int, weights: Any, sums: Any) -> No
     n, table = len(weights), pointer(likeness)
     for i in range(n):
         weights[i] = 1.0
-    for _ in range(1 + _STEPS):
+    for _ in range(_STEPS):
         for i in range(n):
             sums[i] = dot(at(table, i * n), pointer(weights), n)
         for i in range(n):
             weights[i] /= sums[i]
     for i in range(n):
         majority = min(max(sizes[i] - f, 0.0) / (n - 2 * f), 1.0)
-        weights[i] = max(weights[i], 1 - 2 * f / sizes[i], majority**3)
+        weights[i] = max(weights[i], 1 - 2 * f / sizes[i], majority**_MAJORITY_POWER)

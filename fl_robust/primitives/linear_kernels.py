@@ -10,6 +10,7 @@ from fl_robust.primitives import simd as v
 from fl_robust.primitives.simd import aligned, at, kernel, part, pointer
 
 Chunks = tuple[int, int, int]  # columns in a chunk, the first chunk to do, and the one to stop at
+Tile = tuple[Any, int, int, int]  # a block of rows: its address, height, width and row stride
 
 PADDING = 16  # elements after each row of a tile, so that rows fall in different cache sets
 _SAFE_LOW, _SAFE_HIGH = 1e-25, 1e37  # a float32 sum of squares outside this range may be wrong
@@ -89,12 +90,16 @@ def _sum_of_squares(row: Any, point: Any, width: int, zero: Any) -> Any:
 
 
 @part
-def squared_distance(row: Any, point: Any, width: int) -> Any:
-    """Return the squared distance of two vectors, in float64 if theirs overflows or underflows."""
-    found = _sum_of_squares(row, point, width, v.zeros(row, 4))
-    if _SAFE_LOW < found < _SAFE_HIGH:
-        return found
-    return _sum_of_squares(row, point, width, v.widen(v.zeros(row, 1)))
+def add_distances(rows: Tile, point: Any, out: Any) -> None:
+    """Add each row's squared distance to `point` to `out`, in float64 if float32 loses range."""
+    tile, m, width, stride = rows
+    for i in range(m):
+        row = at(tile, i * stride)
+        found = _sum_of_squares(row, point, width, v.zeros(row, 4))
+        if _SAFE_LOW < found < _SAFE_HIGH:
+            out[i] += found
+        else:
+            out[i] += _sum_of_squares(row, point, width, v.widen(v.zeros(row, 1)))
 
 
 @kernel
@@ -104,9 +109,8 @@ def distances(x: Any, point: Any, out: Any, _: Any, chunks: Chunks) -> None:
     for index in range(first, last):
         end, sums = min((index + 1) * chunk, d), at(pointer(out), index * n)
         for start in range(index * chunk, end, 8 * RUN):
-            width, run = min(8 * RUN, end - start), at(pointer(point), start)
-            for i in range(n):
-                sums[i] += squared_distance(at(pointer(x), i * d + start), run, width)
+            rows = at(pointer(x), start), n, min(8 * RUN, end - start), d
+            add_distances(rows, at(pointer(point), start), sums)
 
 
 @kernel

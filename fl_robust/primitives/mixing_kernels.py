@@ -10,21 +10,23 @@ from typing import Any
 import numpy as np
 
 from fl_robust.primitives import simd as v
-from fl_robust.primitives.linear_kernels import PADDING, Chunks, squared_distance
+from fl_robust.primitives.linear_kernels import PADDING, Chunks, Tile, add_distances
 from fl_robust.primitives.simd import aligned, at, kernel, part, pointer
 
-Tile = tuple[Any, int, int, int]  # its address, rows, width and stride
 _TINY = 2.0**-80  # smaller weights are rescaled, so that float32 can hold them
 
 
-def empty_factors(m: int, n: int, dtype: np.dtype) -> tuple[np.ndarray, ...]:
-    """Return the arrays that `factor` fills for an m x n mixing matrix: the `factors`."""
+def factors_of(mixing: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+    """Return an m x n mixing matrix as `factors`: the five arrays that `_factor` fills."""
+    m, n = mixing.shape
     sparse = np.empty(m, np.intp), np.empty(m * n, np.int32), np.empty(m * n, dtype)
-    return np.empty(n), np.empty(n), *sparse
+    factors = np.empty(n), np.empty(n), *sparse
+    _factor(np.ascontiguousarray(mixing), *factors)
+    return factors
 
 
 @kernel
-def factor(mixing: Any, common: Any, scales: Any, counts: Any, sources: Any, weights: Any) -> None:
+def _factor(mixing: Any, common: Any, scales: Any, counts: Any, sources: Any, weights: Any) -> None:
     """Split a mixing matrix into the weights that most rows share, and sparse differences.
 
     Nearest-neighbour sets mostly overlap, so few differences are left. A huge row's weights can
@@ -93,14 +95,6 @@ def _mix_rows(raw: Any, n: int, factors: Any, out: Tile) -> None:
                 source = v.load(raw, sources[k] * stride + j, zero)
                 value = v.fma(v.splat(weights[k], zero), source, value)
             v.store(tile, i * stride + j, v.lower(value + v.load(base, j, zero), top))
-
-
-@part
-def add_distances(rows: Tile, point: Any, out: Any) -> None:
-    """Add each row's squared distance to `point` to its entry of `out`."""
-    tile, m, width, stride = rows
-    for i in range(m):
-        out[i] += squared_distance(at(tile, i * stride), point, width)
 
 
 @kernel

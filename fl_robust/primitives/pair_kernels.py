@@ -86,6 +86,13 @@ def average_nearest(distances: Any, count: int, out: Any) -> None:
             out[i, j] = chosen / count
 
 
+@kernel
+def sum_leading(ordered: Any, count: int, out: Any) -> None:
+    """Write the sum of each row's first `count` entries."""
+    for i in range(len(out)):
+        out[i] = add_up(at(pointer(ordered), i * len(out)), count)
+
+
 @part
 def add_up(values: Any, count: int) -> Any:
     """Return the sum of `count` numbers at an address."""

@@ -64,7 +64,7 @@ def _extends(distances: Any, subset: Any, depth: int, bound: float, factor: Any)
 
 
 @part
-def _first_misfit(distances: Any, subset: Any, bound: float, factor: Any) -> int:
+def _first_over_bound(distances: Any, subset: Any, bound: float, factor: Any) -> int:
     for depth in range(1, len(subset)):
         if not _extends(distances, subset, depth, bound, factor):
             return depth
@@ -77,7 +77,7 @@ def _top_eigenvalue(distances: Any, subset: Any, high: float, factor: Any) -> fl
     low = 0.0
     for _ in range(100):
         middle = (low + high) / 2
-        if _first_misfit(distances, subset, middle, factor):
+        if _first_over_bound(distances, subset, middle, factor):
             low = middle
         else:
             high = middle
@@ -108,5 +108,5 @@ def least_scatter(distances: Any, best: Any, subset: Any, factor: Any) -> None:
                 for i in range(size):
                     best[i] = subset[i]
                 bound = _top_eigenvalue(distances, subset, bound, factor)
-                depth = _first_misfit(distances, subset, bound, factor)
+                depth = _first_over_bound(distances, subset, bound, factor)
         subset[depth] += 1

@@ -10,6 +10,9 @@ from fl_robust.primitives.simd import at, kernel, part, pointer
 
 _STEPS = 100  # of Lanczos, between restarts
 _RESTARTS = 20
+_CHECK_EVERY = 5  # steps between tests for convergence
+_RESIDUAL = 1e-10  # relative to the eigenvalue, at which Lanczos has converged
+_ROUNDING = 1e-13  # relative, below which a length or an interval counts as zero
 
 
 def work_array(n: int) -> np.ndarray:
@@ -19,7 +22,7 @@ def work_array(n: int) -> np.ndarray:
 
 @part
 def _project(products: Any, roots: Any, vector: Any, n: int, mixture: Any, out: Any) -> None:
-    """Write each weighted row's product, from the mean, with the rows' sum by `roots * vector`."""
+    """Project the mean-centred rows on their own sum, weighted by `roots * vector`."""
     mass, middle = dot(roots, vector, n), 0.0
     for i in range(n):
         mixture[i] = roots[i] * (vector[i] - roots[i] * mass)
@@ -31,33 +34,33 @@ def _project(products: Any, roots: Any, vector: Any, n: int, mixture: Any, out: 
 
 
 @part
-def _definite(diagonal: Any, beside: Any, size: int, shift: float, pivots: Any) -> bool:
+def _definite(diagonal: Any, subdiagonal: Any, size: int, shift: float, pivots: Any) -> bool:
     """Factor `shift` minus a tridiagonal matrix, and tell whether that is positive definite."""
     for i in range(size):
-        pivots[i] = shift - diagonal[i] - (beside[i - 1] ** 2 / pivots[i - 1] if i else 0.0)
+        pivots[i] = shift - diagonal[i] - (subdiagonal[i - 1] ** 2 / pivots[i - 1] if i else 0.0)
         if not pivots[i] > 0:
             return False
     return True
 
 
 @part
-def _top_of_tridiagonal(diagonal: Any, beside: Any, size: int, pivots: Any, out: Any) -> float:
+def _top_of_tridiagonal(diagonal: Any, subdiagonal: Any, size: int, pivots: Any, out: Any) -> float:
     """Return the top eigenvalue, between 0 and 1, by bisection, and write its unit eigenvector."""
     low, high = 0.0, 2.0
-    while high - low > 1e-13 * high + 1e-30:
+    while high - low > _ROUNDING * high + 1e-30:
         middle = (low + high) / 2
-        if _definite(diagonal, beside, size, middle, pivots):
+        if _definite(diagonal, subdiagonal, size, middle, pivots):
             high = middle
         else:
             low = middle
-    _definite(diagonal, beside, size, high, pivots)
+    _definite(diagonal, subdiagonal, size, high, pivots)
     for i in range(size):
         out[i] = 1.0
     for _ in range(2):  # inverse iteration, whose terms are all positive
         for i in range(1, size):
-            out[i] += out[i - 1] * beside[i - 1] / pivots[i - 1]
+            out[i] += out[i - 1] * subdiagonal[i - 1] / pivots[i - 1]
         for i in range(size - 1, -1, -1):
-            out[i] = (out[i] + (beside[i] * out[i + 1] if i + 1 < size else 0.0)) / pivots[i]
+            out[i] = (out[i] + (subdiagonal[i] * out[i + 1] if i + 1 < size else 0.0)) / pivots[i]
         length = sqrt(dot(out, out, size))
         for i in range(size):
             out[i] /= length
@@ -68,16 +71,13 @@ def _top_of_tridiagonal(diagonal: Any, beside: Any, size: int, pivots: Any, out:
 def _principal(products: Any, weights: Any, n: int, out: Any, work: Any) -> float:
     """Write the rows' squared projections on the top direction, and return the variance there.
 
-    Lanczos starts near the row that adds most to the variance. A dominant direction cannot be
-    orthogonal to that, as it could be made to a fixed start.
+    Lanczos starts near the row that adds most to the variance. An attacker could make the top
+    direction orthogonal to a fixed start, but not to that one.
     """
     row, basis = work.shape[1], pointer(work)
-    roots, vector, spare = (
-        at(basis, _STEPS * row),
-        at(basis, (_STEPS + 1) * row),
-        at(basis, (_STEPS + 2) * row),
-    )
-    diagonal, beside, ritz = at(spare, row), at(spare, 2 * row), at(spare, 3 * row)
+    roots = at(basis, _STEPS * row)  # the square roots of the normalised weights
+    vector, spare, diagonal = at(roots, row), at(roots, 2 * row), at(roots, 3 * row)
+    subdiagonal, ritz = at(roots, 4 * row), at(roots, 5 * row)
     mass, scale, widest = add_up(weights, n), 0.0, 0
     for i in range(n):
         roots[i] = sqrt(weights[i] / mass)
@@ -104,11 +104,11 @@ def _principal(products: Any, weights: Any, n: int, out: Any, work: Any) -> floa
                 overlap = dot(known, vector, n)
                 for i in range(n):
                     vector[i] -= overlap * known[i]
-            length = beside[size - 1] = sqrt(dot(vector, vector, n))
-            done = not length > 1e-13
-            if done or size % 5 == 0:
-                value = _top_of_tridiagonal(diagonal, beside, size, spare, ritz)
-                done = done or length * ritz[size - 1] <= 1e-10 * value
+            length = subdiagonal[size - 1] = sqrt(dot(vector, vector, n))
+            done = not length > _ROUNDING
+            if done or size % _CHECK_EVERY == 0:
+                value = _top_of_tridiagonal(diagonal, subdiagonal, size, spare, ritz)
+                done = done or length * ritz[size - 1] <= _RESIDUAL * value
         for i in range(n):
             vector[i] = 0.0
             for k in range(size):

@@ -1,6 +1,7 @@
 """CUDA kernels for float32 matrices. No sum uses atomics, so every result is repeatable.
 
-Sizes are not specialised on, so that one compiled kernel serves every shape.
+A run is `width` neighbouring columns. Sizes are not specialised on, so that one compiled kernel
+serves every shape.
 """
 
 # Triton reads the annotations of a kernel's parameters, and knows only its own.
@@ -49,7 +50,7 @@ def moments(x, mean, deviation, spread, n, d, width: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n", "d"])
 def distances(x, point, out, n, d, width: tl.constexpr):
-    """Write one row's squared distance to `point`, over every so-many-th run."""
+    """Write one row's squared distance to `point`, over this program's runs."""
     row, squares = tl.program_id(0), tl.zeros((width,), tl.float64)
     for run in range(tl.program_id(1), tl.cdiv(d, width), tl.num_programs(1)):
         columns = tl.cast(run, tl.int64) * width + tl.arange(0, width)
@@ -71,7 +72,7 @@ def _vectors(x, centre, extra, rows, columns, n, d):
 
 @triton.jit(do_not_specialize=["n", "d", "size"])
 def gram(x, centre, extra, out, n, d, size, side: tl.constexpr, width: tl.constexpr):
-    """Write one block of inner products on or below the diagonal, over every so-many-th run."""
+    """Write one block of inner products on or below the diagonal, over this program's runs."""
     a, b = tl.program_id(1), tl.program_id(2)
     if b <= a:
         left, right = a * side + tl.arange(0, side), b * side + tl.arange(0, side)

@@ -1,10 +1,5 @@
 """The rules, by family. Importing this package registers them all."""
 
-from fl_robust.rules import (  # noqa: F401
-    adaptive,
-    coordinate,
-    iterative,
-    scalarization,
-    selection,
-    subsets,
-)
+# ruff: noqa: F401
+
+from fl_robust.rules import adaptive, coordinate, iterative, scalarization, selection, subsets

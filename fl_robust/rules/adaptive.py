@@ -1,4 +1,4 @@
-"""adaptive_ls: linear scalarization whose criterion is how much of a row the others repeat."""
+"""adaptive_ls: linear scalarization that downweights rows which resemble other rows."""
 
 import math
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from fl_robust.rules.selection import krum_scores
 from fl_robust.stages import RULES, Context, Rule, named
 
 _TOWARDS_ZERO = 2.0  # how far the centre may move, in radii of the n-f rows nearest to it
-_NEAR = 0.17  # rows this near the centre, in radii of the n-f nearest to it, are alike
-_HEAVIEST = 20.0  # a row's greatest weight, in means of the n-f least
-_CONTRADICTED = 0.125  # the factor on the weight of a row whose opposite is there too
-_TENSION = 8  # the power of a cosine, under which only near opposites matter
+_NEAR = 0.17  # rows within this many of those radii from the centre count as similar
+_WEIGHT_CAP = 20.0  # cap on a row's weight, as a multiple of the mean of the n-f smallest weights
+_OPPOSED_FACTOR = 0.125  # factor on the weight of a row if another row is nearly its opposite
+_OPPOSITION_POWER = 8  # exponent of a cosine, so high that only near opposites count
 
 
 @named(RULES, "adaptive_ls")
@@ -53,7 +53,7 @@ class AdaptiveLS(Rule):
         return rows.combine(weights + max(1 - weights.sum(), 0) * centre)
 
     def _radius(self, weights: Floats, squares: Floats, safe: float) -> float:
-        """Average the distances by their pull, so that rows at the centre cannot shrink it."""
+        """Return the clipping radius: a mean distance, in which rows at the centre do not count."""
         if not 0 < safe < math.inf:
             return safe
         lengths = np.minimum(np.sqrt(squares), safe) / safe
@@ -63,16 +63,16 @@ class AdaptiveLS(Rule):
     def _weights(self, products: Floats, untrusted: Indices, near: float) -> Floats:
         n, f, compare = len(products), len(untrusted), kernels("likeness")
         cosines, likeness = np.empty((n, n)), np.empty((n, n))
-        weights, shortness, sizes, clashes = np.empty((4, n))
+        weights, shortness, group_sizes, opposed = np.empty((4, n))
         compare.cosines(products, near, cosines, shortness)
-        compare.likeness(cosines, square(cosines), shortness, likeness, sizes, clashes)
-        compare.count_once(likeness, sizes, f, weights, np.empty(n))
+        compare.likeness(cosines, square(cosines), shortness, likeness, group_sizes, opposed)
+        compare.count_once(likeness, group_sizes, f, weights, np.empty(n))
         lightest = weights.copy()
         lightest.partition(n - f - 1)
-        weights = np.minimum(weights, _HEAVIEST * lightest[: n - f].sum() / (n - f))
-        tension = float((cosines[untrusted].min(1) ** _TENSION).sum()) / f
-        weights[untrusted] *= max(1 - tension, self.alpha_b)
-        return weights * _CONTRADICTED**clashes
+        weights = np.minimum(weights, _WEIGHT_CAP * lightest[: n - f].sum() / (n - f))
+        opposition = float((cosines[untrusted].min(1) ** _OPPOSITION_POWER).sum()) / f
+        weights[untrusted] *= max(1 - opposition, self.alpha_b)
+        return weights * _OPPOSED_FACTOR**opposed
 
 
 def _centred(rows: Rows, kept: int) -> tuple[Floats, Indices, Floats]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fl_robust.arrays import Floats
 from fl_robust.rows import Aggregate, Rows, least
-from fl_robust.rules.selection import MultiKrum, krum_scores, lower_half
+from fl_robust.rules.selection import KrumScored, lower_half
 from fl_robust.stages import RULES, Context, Rule, named
 
 
@@ -80,23 +80,14 @@ class ALS(LinearScalarization):
 
 @named(RULES, "mkls")
 @dataclass(frozen=True)
-class MKLS(LinearScalarization):
+class MKLS(KrumScored, LinearScalarization):
     """Linear scalarization by Krum's score, trusting Multi-Krum's m rows."""
 
-    m: int | None = None
-    extra_neighbour: bool = False
-
-    robust = uses_geometry = samples_columns = True
+    robust = True
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require(self.m is None or self.m >= 1, "m", "1 or more")
-
-    def min_n(self, f: int) -> int:
-        return MultiKrum(self.m, self.extra_neighbour).min_n(f)
-
-    def criterion(self, rows: Rows, f: int) -> Floats:
-        return krum_scores(rows, rows.n - f - 2 + self.extra_neighbour)
+        LinearScalarization.__post_init__(self)
+        KrumScored.__post_init__(self)
 
     def trusted(self, criterion: Floats, f: int) -> np.ndarray:
         return least(criterion, self.m or len(criterion) - f)

@@ -13,6 +13,9 @@ from fl_robust.primitives import kernels
 from fl_robust.rows import Aggregate, Rows, least
 from fl_robust.stages import RULES, Context, Rule, named
 
+_COVER_GROWTH = 1.47  # the search for a vertex cover of size f takes about this ** f steps
+_MDA_STEPS, _SMEA_STEPS = 5e7, 4e9  # the work that takes a few seconds
+
 
 @named(RULES, "bulyan")
 @dataclass(frozen=True)
@@ -60,14 +63,14 @@ class _Exact(Rule):
 class MDA(_Exact):
     """Minimum diameter averaging: the mean of the n-f rows of least diameter.
 
-    A diameter is within reach if f rows cover all pairs that are further apart. So the search
+    A diameter is feasible if removing f rows leaves no pair that is further apart. So the search
     is for small vertex covers, which takes about 1.47^f steps rather than n choose f.
     """
 
     robust = True
 
     def affordable(self, n: int, f: int) -> bool:
-        return f * math.log(1.47) + 2 * math.log(n) < math.log(5e7)
+        return f * math.log(_COVER_GROWTH) + 2 * math.log(n) < math.log(_MDA_STEPS)
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         distances, spare, left = rows.geometry().distances(), context.f, (1 << rows.n) - 1
@@ -119,11 +122,12 @@ class SMEA(_Exact):
     robust = True
 
     def affordable(self, n: int, f: int) -> bool:
-        return (n - f) ** 2 < 4e9 and math.comb(n + 1, f + 1) * (n - f) ** 2 < 4e9
+        each = (n - f) ** 2  # checked first, since the binomial is slow for huge n
+        return each < _SMEA_STEPS and math.comb(n + 1, f + 1) * each < _SMEA_STEPS
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         distances, size = rows.geometry().distances(), rows.n - context.f
-        # Outlying rows go first, so that bad branches end early; the central ones set the bar.
+        # Outlying rows go first, so that bad branches end early. The first guess is the rest.
         order = least(np.sort(distances)[:, :size].sum(1), rows.n)[::-1]
         best = np.arange(context.f, rows.n)
         if context.f:

@@ -9,6 +9,8 @@ honest clients' gradients are (G, B)-dissimilar if, at every point,
 All functions take and return the squares, as `G2` and `B2`.
 """
 
+# ruff: noqa: F401
+
 from fl_robust.theory.bounds import (
     NoGuarantee,
     breakdown_point,
@@ -32,25 +34,4 @@ from fl_robust.theory.hard_instance import HardInstance
 from fl_robust.theory.kappa import measured_kappa, optimal_kappa, published_kappa
 from fl_robust.theory.least_squares import LeastSquares
 
-__all__ = [
-    "Dissimilarity",
-    "HardInstance",
-    "LeastSquares",
-    "NoGuarantee",
-    "Probes",
-    "TradeOff",
-    "breakdown_point",
-    "convex_bound",
-    "convex_dissimilarity",
-    "convex_formula",
-    "gradient_bound",
-    "gradient_floor",
-    "largest_f",
-    "loss_bound",
-    "loss_floor",
-    "measured_kappa",
-    "optimal_kappa",
-    "probe",
-    "probe_line",
-    "published_kappa",
-]
+__all__ = [name for name, value in globals().items() if callable(value)]

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from fl_robust.errors import InputError
-from fl_robust.theory.checks import check_counts, check_sizes
+from fl_robust.theory.checks import SLACK, check_counts, check_non_negative
 
 
 @dataclass(frozen=True)
 class NoGuarantee:
-    """What stands in place of a bound whose condition fails."""
+    """Returned instead of a bound when the bound's condition fails."""
 
     reason: str
 
@@ -19,6 +19,7 @@ class NoGuarantee:
 
 Bound = float | NoGuarantee
 
+MAJORITY = NoGuarantee("half of the clients or more are Byzantine")
 _FLAT = NoGuarantee("mu is 0, so a small gradient says nothing of the loss")
 
 
@@ -28,7 +29,7 @@ def breakdown_point(B2: float) -> float:
     >>> breakdown_point(B2=2)
     0.25
     """
-    check_sizes(B2=B2)
+    check_non_negative(B2=B2)
     return 1 / (2 + B2)
 
 
@@ -52,7 +53,7 @@ def gradient_floor(n: int, f: int, *, G2: float, B2: float) -> Bound:
     no guarantee: f/n = 0.4 is not under the breakdown point 0.333
     """
     check_counts(n, f)
-    check_sizes(G2=G2, B2=B2)
+    check_non_negative(G2=G2, B2=B2)
     margin = n - (2 + B2) * f
     if margin <= 0:
         point = breakdown_point(B2)
@@ -65,7 +66,7 @@ def loss_floor(n: int, f: int, *, G2: float, B2: float, mu: float) -> Bound:
 
     It is the worst case among mu-strongly convex problems. A given one may be easier.
     """
-    check_sizes(mu=mu)
+    check_non_negative(mu=mu)
     floor = gradient_floor(n, f, G2=G2, B2=B2)
     if isinstance(floor, NoGuarantee):
         return floor
@@ -80,23 +81,23 @@ def gradient_bound(
     It holds for full gradients, the step size 1/L and an (f, kappa)-robust rule. `gap` is the
     excess loss at the start. With `steps=math.inf`, only the part that never vanishes is left.
     """
-    check_sizes(G2=G2, L=L, gap=gap)
+    check_non_negative(G2=G2, L=L, gap=gap)
     _check_steps(steps)
     if isinstance(kappa, NoGuarantee):
         return kappa
-    return _too_coarse(kappa, B2) or (kappa * G2 + 2 * L * gap / steps) / (1 - kappa * B2)
+    return _kappa_too_large(kappa, B2) or (kappa * G2 + 2 * L * gap / steps) / (1 - kappa * B2)
 
 
 def loss_bound(
     kappa: Bound, *, G2: float, B2: float, mu: float, L: float, gap: float, steps: float
 ) -> Bound:
     """Theorem 2 for a loss that is also mu-PL: the excess loss after the last step."""
-    check_sizes(G2=G2, gap=gap)
+    check_non_negative(G2=G2, gap=gap)
     _check_curvatures(mu, L)
     _check_steps(steps)
     if isinstance(kappa, NoGuarantee):
         return kappa
-    if refusal := _too_coarse(kappa, B2) or (None if mu else _FLAT):
+    if refusal := _kappa_too_large(kappa, B2) or (None if mu else _FLAT):
         return refusal
     pace = 1 - kappa * B2
     return kappa * G2 / (2 * mu * pace) + math.exp(-mu / L * pace * steps) * gap
@@ -125,7 +126,7 @@ def convex_formula(
     kappa: float, *, variance: float, mu: float, L: float, gap: float, steps: float
 ) -> float:
     """Corollary 1's right-hand side, whether or not it is a bound. Figure 4 plots this."""
-    check_sizes(kappa=kappa, variance=variance, gap=gap)
+    check_non_negative(kappa=kappa, variance=variance, gap=gap)
     _check_curvatures(mu, L)
     _check_steps(steps)
     if not mu:
@@ -133,8 +134,8 @@ def convex_formula(
     return 3 * kappa * variance / mu + math.exp(-mu / (3 * L) * steps) * gap
 
 
-def _too_coarse(kappa: float, B2: float) -> NoGuarantee | None:
-    check_sizes(kappa=kappa, B2=B2)
+def _kappa_too_large(kappa: float, B2: float) -> NoGuarantee | None:
+    check_non_negative(kappa=kappa, B2=B2)
     return NoGuarantee(f"kappa B^2 = {kappa * B2:.3g} is not under 1") if kappa * B2 >= 1 else None
 
 
@@ -144,7 +145,6 @@ def _check_steps(steps: float) -> None:
 
 
 def _check_curvatures(mu: float, L: float, L_max: float | None = None) -> None:
-    check_sizes(mu=mu, L=L, L_max=L_max or 0)
-    slack = 1 + 1e-9  # for rounding in computed eigenvalues
-    if mu > L * slack or (L_max is not None and L_max * slack < L):
+    check_non_negative(mu=mu, L=L, L_max=L_max or 0)
+    if mu > L * SLACK or (L_max is not None and L_max * SLACK < L):
         raise InputError("No loss has these constants: they must run mu <= L <= L_max.")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fl_robust.errors import InputError
-from fl_robust.theory.bounds import NoGuarantee
-from fl_robust.theory.checks import as_floats, check_counts, check_sizes
+from fl_robust.theory.bounds import MAJORITY, NoGuarantee
+from fl_robust.theory.checks import SLACK, as_floats, check_counts, check_non_negative
 
 Gradients = Callable[[Any], Iterable[Any]]
 """From a point to each honest client's gradient there: arrays or tensors, taken one at a time."""
@@ -25,8 +25,8 @@ def convex_dissimilarity(*, variance: float, mu: float, L_max: float) -> Dissimi
 
     `variance` is the honest gradients' at the minimum.
     """
-    check_sizes(variance=variance, mu=mu, L_max=L_max)
-    if not 0 < mu <= L_max * (1 + 1e-9):
+    check_non_negative(variance=variance, mu=mu, L_max=L_max)
+    if not 0 < mu <= L_max * SLACK:
         raise InputError(f"Proposition 1 needs 0 < mu <= L_max, not mu={mu} and L_max={L_max}.")
     return Dissimilarity(2 * variance, 2 * L_max / mu - 1)
 
@@ -48,7 +48,7 @@ class TradeOff(ABC):
         if not f:
             raise InputError("With f = 0 every pair has the floor 0. Give f = 1 or more.")
         if n <= 2 * f:
-            return NoGuarantee("half of the clients or more are Byzantine")
+            return MAJORITY
         allowed = np.linspace(0, (n - 2 * f) / f, 100, endpoint=False).tolist()
         pairs = (Dissimilarity(self.least_G2(B2), B2) for B2 in allowed)
         best = min(pairs, key=lambda pair: pair.G2 / (n - (2 + pair.B2) * f))
@@ -77,11 +77,11 @@ class Probes(TradeOff):
         return self.least_G2(0)
 
     def least_G2(self, B2: float) -> float:
-        check_sizes(B2=B2)
+        check_non_negative(B2=B2)
         return max(0.0, float((self.variance - B2 * self.norm2).max()))
 
     def least_B2(self, G2: float) -> float:
-        check_sizes(G2=G2)
+        check_non_negative(G2=G2)
         over = self.variance > G2
         with np.errstate(divide="ignore"):
             return float(((self.variance[over] - G2) / self.norm2[over]).max(initial=0))

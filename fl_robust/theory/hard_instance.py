@@ -7,7 +7,7 @@ import numpy as np
 
 from fl_robust.errors import InputError
 from fl_robust.theory.bounds import largest_f
-from fl_robust.theory.checks import check_counts, check_sizes
+from fl_robust.theory.checks import check_counts, check_non_negative
 from fl_robust.theory.least_squares import LeastSquares
 
 
@@ -33,7 +33,7 @@ class HardInstance:
         self, n: int, f: int, *, G2: float, B2: float, mu: float = 1.0, stretch: float = 1.0
     ) -> None:
         check_counts(n, f)
-        check_sizes(G2=G2, B2=B2, mu=mu, stretch=stretch)
+        check_non_negative(G2=G2, B2=B2, mu=mu, stretch=stretch)
         if not (0 < 2 * f < n and G2 and mu and stretch >= 1):
             raise InputError("The hard instance needs 0 < f < n/2, G2 > 0, mu > 0, stretch >= 1.")
         middle = n - 2 * f

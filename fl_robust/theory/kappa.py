@@ -8,16 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from fl_robust.errors import InputError
-from fl_robust.theory.bounds import Bound, NoGuarantee
+from fl_robust.theory.bounds import MAJORITY, Bound, NoGuarantee
 from fl_robust.theory.checks import as_floats, check_counts
-
-_MAJORITY = NoGuarantee("half of the clients or more are Byzantine")
 
 
 def optimal_kappa(n: int, f: int) -> Bound:
     """Return f / (n - 2f), which no rule can beat."""
     check_counts(n, f)
-    return f / (n - 2 * f) if n > 2 * f else _MAJORITY
+    return f / (n - 2 * f) if n > 2 * f else MAJORITY
 
 
 def published_kappa(spec: str, n: int, f: int) -> Bound:

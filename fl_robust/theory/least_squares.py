@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fl_robust.errors import InputError
-from fl_robust.theory.checks import as_floats, check_sizes
+from fl_robust.theory.checks import as_floats, check_non_negative
 from fl_robust.theory.dissimilarity import Dissimilarity, TradeOff, convex_dissimilarity
 
 _ROUNDING = 1e-12
@@ -33,7 +33,7 @@ class LeastSquares(TradeOff):
     """
 
     def __init__(self, clients: Iterable[tuple[Any, Any]], weight_decay: float = 0.0) -> None:
-        check_sizes(weight_decay=weight_decay)
+        check_non_negative(weight_decay=weight_decay)
         self._clients = [(as_floats(x), as_floats(y)) for x, y in clients]
         self._decay = weight_decay
         self._check()
@@ -79,7 +79,7 @@ class LeastSquares(TradeOff):
         return float(self._form[0][-1])
 
     def least_G2(self, B2: float) -> float:
-        check_sizes(B2=B2)
+        check_non_negative(B2=B2)
         growth, cross2 = self._form
         if self.B2_min - B2 > _ROUNDING * (1 + B2):
             return math.inf
@@ -90,7 +90,7 @@ class LeastSquares(TradeOff):
         )
 
     def least_B2(self, G2: float) -> float:
-        check_sizes(G2=G2)
+        check_non_negative(G2=G2)
         low = self.B2_min
         if self.least_G2(low) <= G2:
             return low
