@@ -1,4 +1,4 @@
-"""Where n rows lie relative to each other, in n x n numbers that bad rows cannot spoil."""
+"""The rows' inner products and distances, which stay accurate beside huge or NaN rows."""
 
 import numpy as np
 
@@ -7,17 +7,19 @@ from fl_robust.primitives import Matrix, kernels, product
 
 # A row may serve as the centre if it is within 16 times the radius of the densest half of the
 # rows. Squared distances then lose at most 8 more bits than the arithmetic does.
-_FAR = 256.0
-FLOAT32_UNDERFLOW = 1e-24
-_SAMPLE = 64
+_FAR = 16.0**2
+FLOAT32_UNDERFLOW = 1e-24  # smaller squared distances are not reliable in float32
+_HUGE = 1e300  # larger squared norms could overflow float64 when they are added
+_LIMITS = _FAR, FLOAT32_UNDERFLOW, _HUGE
+_SAMPLE, _SAMPLE_FROM = 64, 2**20  # columns to guess the centre from, in a matrix of this size
 
 
 class Geometry:
-    """Inner products of the rows less a centre that lies among them, and of that centre (last).
+    """The Gram matrix of n centred rows, with the centre itself as the last row and column.
 
-    Centring keeps small differences between large rows. The error of each product is relative to
-    its two factors, so a huge row costs the others nothing. A row that is not finite is `bad`:
-    its products are stored as zeros, and it is infinitely far from everything else.
+    Centring preserves small differences between large rows. Each product's rounding error depends
+    on its own two rows only, so a huge row does not harm the others. A row that is not finite is
+    `bad`: its products are stored as zeros, and its distance to every other row is infinite.
     """
 
     def __init__(self, products: Floats, bad: np.ndarray | None = None) -> None:
@@ -27,10 +29,10 @@ class Geometry:
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Geometry":
-        """Measure around a likely row. If that proves poor, again in float64 around the median."""
+        """Centre on a typical row or, if that loses precision, on the median and in float64."""
         products = matrix.gram(_likely_centre(matrix))
         geometry = cls(products)
-        if kernels("pair").well_centred(products, geometry.distances(), _FAR, FLOAT32_UNDERFLOW):
+        if kernels("pair").well_centred(products, geometry.distances(), *_LIMITS):
             return geometry
         median = matrix.columns(None, (matrix.n - 1) // 2).value.nan_to_num(0, 0, 0)
         return cls.screened(matrix.gram(median, wide=True))
@@ -38,7 +40,7 @@ class Geometry:
     @classmethod
     def screened(cls, products: Floats) -> "Geometry":
         """Mark the rows whose products overflowed, or soon would, as bad."""
-        bad = ~(products.diagonal() < 1e300)
+        bad = ~(products.diagonal() < _HUGE)
         if not bad.any():
             return cls(products)
         products[bad] = products[:, bad] = 0
@@ -92,7 +94,7 @@ class Geometry:
         return 1.0 - self.bad
 
     def mixed(self, mixing: Floats) -> "Geometry":
-        """Return the geometry of `mixing @ rows`. The centre shrinks as the typical row does."""
+        """Return the geometry of `mixing @ rows`. The centre is scaled like the median row."""
         m, n = mixing.shape
         totals = mixing.sum(1)
         typical = np.partition(totals, m // 2)[m // 2]
@@ -112,8 +114,8 @@ class Geometry:
 
 
 def _likely_centre(matrix: Matrix) -> int:
-    """Guess a central row from a few columns, where a second pass would cost more than that."""
-    if matrix.n * matrix.d < 2**20 or not matrix.x.is_cpu:
+    """Pick a row of median size, judged on a few columns. A small matrix just uses row 0."""
+    if matrix.n * matrix.d < _SAMPLE_FROM or not matrix.x.is_cpu:
         return 0
     sample = matrix.x.numpy()[:, :: max(matrix.d // _SAMPLE, 1)]
     sizes = np.abs(sample).sum(1, dtype=np.float64)
