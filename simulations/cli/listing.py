@@ -1,13 +1,53 @@
-"""`fl-robust list`."""
+"""`fl-robust list`. scripts/make_reference.py writes the same entries into the manual."""
 
 import inspect
 import json
-from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from fl_robust.errors import unknown
+
+_SYNONYMS = {"aggregators": "rules", "defences": "rules", "defenses": "rules"}
+
+
+class Entry(NamedTuple):
+    """Something that an experiment can name."""
+
+    name: str
+    usage: str
+    """The name with its options and defaults, as one would write it."""
+    summary: str
+
+
+def catalogue() -> dict[str, list[Entry]]:
+    """Return the entries of each topic, read from the registries and the experiment's fields."""
+    import fl_robust
+    from simulations.config import BUILT_IN, Experiment
+    from simulations.data.partitions import PARTITIONS
+    from simulations.models import MODELS
+
+    no_attack = Entry("none", "none", "All the clients are honest.")
+    torchvision = Entry("resnet18", "resnet18, ...", "Any of torchvision's classifiers.")
+    return {
+        "rules": _registered(fl_robust.RULES),
+        "pre-aggregators": _registered(fl_robust.PRE_AGGREGATORS),
+        "attacks": [no_attack, *_registered(fl_robust.ATTACKS)],
+        "partitions": _registered(PARTITIONS),
+        "models": [*_registered(MODELS), torchvision],
+        "data": [
+            Entry(name, name, "Embedded." if name == "digits" else "Downloaded once.")
+            for name in BUILT_IN
+        ],
+        "keys": [
+            Entry(
+                key,
+                key if field.default is None else f"{key} = {json.dumps(field.default)}",
+                field.description or "",
+            )
+            for key, field in Experiment.model_fields.items()
+        ],
+    }
 
 
 def list_names(
@@ -20,43 +60,24 @@ def list_names(
     from rich.console import Console
     from rich.table import Table
 
-    import fl_robust
-    from simulations.config import BUILT_IN, Experiment
-    from simulations.data.partitions import PARTITIONS
-    from simulations.models import MODELS
-
-    fields = Experiment.model_fields.items()
-    topics: dict[str, Iterable[tuple[str, str]]] = {
-        "rules": _entries(fl_robust.RULES),
-        "pre-aggregators": _entries(fl_robust.PRE_AGGREGATORS),
-        "attacks": [("none", "All the clients are honest."), *_entries(fl_robust.ATTACKS)],
-        "partitions": _entries(PARTITIONS),
-        "models": [*_entries(MODELS), ("resnet18, ...", "Any of torchvision's classifiers.")],
-        "data": [
-            (name, "Embedded." if name == "digits" else "Downloaded once.") for name in BUILT_IN
-        ],
-        "keys": [
-            (key if f.default is None else f"{key} = {json.dumps(f.default)}", f.description or "")
-            for key, f in fields
-        ],
-    }
-    topic = {"aggregators": "rules", "defences": "rules", "defenses": "rules"}.get(
-        topic or "", topic
-    )
+    topics = catalogue()
+    topic = _SYNONYMS.get(topic or "", topic)
     if topic is not None and topic not in topics:
         raise unknown("topic", topic, topics)
     console = Console(markup=False, highlight=False)
     for name in [topic] if topic else topics:
         table = Table.grid(padding=(0, 2))
         table.add_column(style="cyan", max_width=44)
-        for row in topics[name]:
-            table.add_row(*row)
+        for entry in topics[name]:
+            table.add_row(entry.usage, entry.summary)
         console.print(name.capitalize(), style="bold")
         console.print(table, "")
 
 
-def _entries(registry: Any) -> list[tuple[str, str]]:
-    return [
-        (registry.usage(name), (inspect.getdoc(factory) or "").partition("\n")[0])
-        for name, factory in registry.items()
-    ]
+def _registered(registry: Any) -> list[Entry]:
+    return [Entry(name, registry.usage(name), _summary(item)) for name, item in registry.items()]
+
+
+def _summary(item: object) -> str:
+    """Return the first paragraph of a docstring, on one line."""
+    return " ".join((inspect.getdoc(item) or "").partition("\n\n")[0].split())
