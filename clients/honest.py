@@ -74,7 +74,7 @@ class HonestClient:
 
     def read(self, message: Message) -> Request:
         """Return the request in a message, with this client's own buffers told apart."""
-        return Request.read(message.content, self.learner.device, self.learner.buffers)
+        return Request(message.content, self.learner.device, self.learner.buffers)
 
     def train(
         self,

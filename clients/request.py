@@ -1,8 +1,6 @@
 """A server's request as a client reads it, and the momentum that a client keeps between them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,22 +11,15 @@ from fl_robust import wire
 from fl_robust.layout import Layout, Parts
 
 
-@dataclass(frozen=True)
 class Task:
     """The global model and the round's settings."""
 
-    config: Any
-    layout: Layout
-    model: Parts
-
-    @cached_property
-    def round(self) -> int:
-        return self.config.get(wire.ROUND, 0)
-
-    @cached_property
-    def wants_gradient(self) -> bool:
+    def __init__(self, config: Any, layout: Layout, model: Parts) -> None:
+        self.config: dict[str, Any] = dict(config.items())
+        self.layout, self.model = layout, model
+        self.round: int = self.config.get(wire.ROUND, 0)
+        self.wants_gradient: bool = self.config.get(wire.WANTS_GRADIENT, False)
         """Whether the server steps, as `RobustSGD` does, rather than averaging weights."""
-        return self.config.get(wire.WANTS_GRADIENT, False)
 
     def update_in(self, answer: Tensor) -> Tensor:
         """Return the update that a reply's parameters stand for."""
@@ -39,30 +30,26 @@ class Task:
         return update if self.wants_gradient else update + self.model[0]
 
 
-@dataclass(frozen=True)
 class Request(Task):
-    """A task with the record that it came in, under the name `key`."""
+    """A task that came in a message's content.
 
-    key: str
-    arrays: ArrayRecord
+    `buffers` are the client's own. A server that takes gradients names them itself.
+    """
 
-    @classmethod
-    def read(
-        cls, content: RecordDict, device: torch.device | None = None, buffers: Collection[str] = ()
-    ) -> "Request":
-        """`buffers` are the client's own. A server that takes gradients names them itself."""
-        key, arrays = wire.only_arrays(content)
+    def __init__(
+        self, content: RecordDict, device: torch.device | None = None, buffers: Collection[str] = ()
+    ) -> None:
+        self.key, arrays = wire.only_arrays(content)
         config = wire.config_in(content)
         if isinstance(arrays, wire.TensorRecord):
-            layout = arrays.layout
-        elif config.get(wire.WANTS_GRADIENT):
-            layout = wire.layout_of(arrays, config.get(wire.BUFFERS))
+            layout, model = arrays.layout, arrays.parts
         else:
-            layout = wire.layout_of(arrays, [name for name in buffers if name in arrays])
-        model = wire.read(arrays, layout)
+            own = [name for name in buffers if name in arrays]
+            named = config.get(wire.BUFFERS) if config.get(wire.WANTS_GRADIENT) else own
+            model = wire.read(arrays, layout := wire.layout_of(arrays, named))
         if device is not None and model[0].device != device:
             model = tuple(part.to(device) for part in model)
-        return cls(config, layout, model, key, arrays)
+        super().__init__(config, layout, model)
 
     def reply(self, parts: Parts, metrics: MetricRecord | None = None) -> RecordDict:
         """Return the content of a reply that holds `parts`."""

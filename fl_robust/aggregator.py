@@ -87,6 +87,7 @@ class Aggregator(Stateful):
         self._before, self._rule = before, stages[-1]
         self._uses_geometry = any(stage.uses_geometry for stage in stages)
         self._plans: dict[int, list[tuple[int, int]]] = {}
+        self._guarantees: dict[int, bool] = {}
         self.min_n = _first(lambda n: n > 0 and bool(self._sizes(n, self.f)))
         self.quorum = min(self.f + 1, self.min_n)  # the fewest replies with which a server steps
 
@@ -155,8 +156,11 @@ class Aggregator(Stateful):
 
     def guaranteed(self, n: int) -> bool:
         """Tell whether any f of `n` rows have bounded influence on the result."""
-        sizes = zip(self.stages, self._plan(n), strict=True)
-        return all(f == self.f and stage.guaranteed(rows, f) for stage, (rows, f) in sizes)
+        if n not in self._guarantees:
+            sizes = zip(self.stages, self._plan(n), strict=True)
+            holds = (f == self.f and stage.guaranteed(rows, f) for stage, (rows, f) in sizes)
+            self._guarantees[n] = all(holds)
+        return self._guarantees[n]
 
     @np.errstate(all="ignore")  # infinite distances are expected
     def _run(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import fl_robust
-from fl_robust import InputError
+from fl_robust import Attack, InputError
 from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
@@ -139,7 +139,10 @@ class Run:
                 grid = Adversary(grid, plan, attackers, strategy.trusted_update, engine.momenta)
                 stateful["attack"] = attackers.attack
             # A Byzantine node of a deployment withholds its update by itself.
-            grid = Dropouts(grid, plan, attack if engine.simulated or engine.colluding else None)
+            withholds = attack and type(attack).is_silent is not Attack.is_silent
+            silent = attack if withholds and (engine.simulated or engine.colluding) else None
+            if silent or plan.experiment.drop_rate:
+                grid = Dropouts(grid, plan, silent)
             evaluate = engine.evaluate or Evaluator(plan, attack)
             yield Loop(engine, self.folder, strategy, grid, evaluate, stateful)
 

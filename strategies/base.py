@@ -163,10 +163,8 @@ class RobustStrategy(FedAvg):
         sizes = self.fraction_train, self.min_train_nodes, self.aggregator.min_n
         nodes = self._sample(grid, MessageType.TRAIN, server_round, *sizes)
         self.aggregator.check(max(len(nodes), self.aggregator.min_n))
-        config = ConfigRecord(
-            {**config, **self._train_config(server_round), wire.ROUND: server_round}
-        )
-        return self._ask(nodes, MessageType.TRAIN, arrays, config)
+        settings = dict(config.items(), **self._train_config(server_round))
+        return self._ask(nodes, MessageType.TRAIN, server_round, arrays, settings)
 
     def _train_config(self, server_round: int) -> dict[str, Any]:
         return {}
@@ -179,7 +177,7 @@ class RobustStrategy(FedAvg):
         sizes = self.min_evaluate_nodes, min(2 * self.f + 1, self.aggregator.min_n)
         kind = MessageType.EVALUATE
         nodes = self._sample(grid, kind, server_round, self.fraction_evaluate, *sizes)
-        return self._ask(nodes, kind, arrays, ConfigRecord({**config, wire.ROUND: server_round}))
+        return self._ask(nodes, kind, server_round, arrays, dict(config))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -299,12 +297,18 @@ class RobustStrategy(FedAvg):
         return [nodes[i] for i in sorted(chosen)]
 
     def _ask(
-        self, nodes: list[int], kind: str, arrays: ArrayRecord, config: ConfigRecord
+        self, nodes: list[int], kind: str, round_: int, arrays: ArrayRecord, config: dict[str, Any]
     ) -> Iterable[Message]:
-        content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        requests = self._requests[kind] = Requests(kind, nodes, content)
-        # Apps and subclasses get a list that they may edit, as from FedAvg.
-        return requests if isinstance(arrays, wire.TensorRecord) else list(requests)
+        config[wire.ROUND] = round_
+        records: dict[str, Any]
+        if isinstance(arrays, wire.TensorRecord):  # from an experiment, which needs no messages
+            settings = wire.unchecked(ConfigRecord, config)
+            records = {self.arrayrecord_key: arrays, self.configrecord_key: settings}
+            self._requests[kind] = Requests(kind, nodes, wire.unchecked(RecordDict, records))
+            return self._requests[kind]
+        records = {self.arrayrecord_key: arrays, self.configrecord_key: ConfigRecord(config)}
+        self._requests[kind] = Requests(kind, nodes, RecordDict(records))
+        return list(self._requests[kind])  # a subclass may edit the list, as one from FedAvg
 
     def _metrics(self, kind: str, server_round: int, contents: Contents) -> MetricRecord | None:
         if not (records := records_in(contents)):

@@ -41,9 +41,15 @@ class View:
     # The rest is None unless the caller passed it. The tensors are copies.
     own: Tensor | None = None  # (count, d): the attackers' updates, trained on the poisoned rows
     layout: Layout | None = None
-    model: Tensor | None = None  # the global model's trained parameters
+    _model: Any = None
     reference: Tensor | None = None  # the defence's trusted update
     attacker_ids: Sequence[int] | None = None
+
+    @property
+    def model(self) -> Tensor | None:
+        """The global model's trained parameters. Few attacks use them, so each use makes a copy."""
+        x, model = self.honest.x, self._model
+        return None if model is None else copy_like(x, model, "model", (self.honest.d,))
 
     def generator(self) -> np.random.Generator:
         """Return the random stream of this seed, round and set of clients."""
@@ -147,15 +153,13 @@ class Attack(Named, Stateful, ABC):
             needed = count * (honest.x[0].nbytes + 64)
             require_memory(needed, f"The rows of {count:,} attackers", "Lower f.")
         view = View(honest, count, self._round if round is None else round, ids, self.seed)
-        view.layout, view.attacker_ids = layout, attacker_ids
+        view.layout, view._model, view.attacker_ids = layout, model, attacker_ids
         if attacker_ids is not None:
             check_ids(attacker_ids, count)
         if self.omniscient and count:
             self.check_on_updates(own)
         if own is not None:
             view.own = copy_like(honest.x, own, "own", (count, honest.d))
-        if model is not None:
-            view.model = copy_like(honest.x, model, "model", (honest.d,))
         if reference is not None:
             view.reference = copy_like(honest.x, reference, "reference", (honest.d,))
         rows = self.forge(view) if count else honest.x.new_empty(0, honest.d)

@@ -161,7 +161,7 @@ class _JoinedRun:
         if kind != MessageType.EVALUATE:
             reply = self._app(message, self._context)
             return reply.error if reply.has_error() else reply.content
-        request = Request.read(message.content, self._plan.device, self._plan.layout.buffers)
+        request = Request(message.content, self._plan.device, self._plan.layout.buffers)
         scores = self._evaluate(request.model, final=request.config["final"])
         known: Any = {name: value for name, value in scores.items() if value is not None}
         return RecordDict({wire.METRICS: MetricRecord(known)})

@@ -98,7 +98,7 @@ class ClientGrid(LocalGrid):
         requests = Requests.of(messages)
         if not requests.holds_tensors:
             return Replies.of(requests, super().send_and_receive(requests))
-        task = Request.read(requests.content, self._plan.device)
+        task = Request(requests.content, self._plan.device)
 
         def answer(node: int) -> Answer:
             try:

@@ -38,7 +38,7 @@ def client_app(plan: Plan, client_at: Callable[[int], Client]) -> ClientApp:
     def restore_state(message: Message, context: Context) -> Message:
         for name, record in message.content.items():
             if name == wire.MOMENTUM:
-                remember(context, Request.read(RecordDict({name: record})).model[0])
+                remember(context, Request(RecordDict({name: record})).model[0])
             else:
                 context.state[name] = record
         return Message(RecordDict(), reply_to=message)

@@ -93,7 +93,7 @@ class Adversary(_Wrapper):
         replies = Replies.of(asked, self._grid.send_and_receive(asked, timeout=timeout))
         if not attackers:
             return replies
-        request = Request.read(requests.only(attackers).content, self._plan.device, self._buffers)
+        request = Request(requests.only(attackers).content, self._plan.device, self._buffers)
         contents, own = received(honest, replies, ignore), None
         if self._poisons:
             trained = self._updates(request, received(requests.only(attackers), replies, ignore))

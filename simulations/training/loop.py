@@ -176,7 +176,7 @@ class Loop:
         settings: Any = {wire.LR: self._experiment.lr_at(round_), wire.ROUND: round_}
         with self._hook("configure_train", round_) if subclassed else _UNGUARDED:
             messages = strategy.configure_train(
-                round_, self._arrays, ConfigRecord(settings), self.grid
+                round_, self._arrays, wire.unchecked(ConfigRecord, dict(settings)), self.grid
             )
             for message in messages if subclassed else ():  # it may have built its own config
                 config: Any = message.content.setdefault(strategy.configrecord_key, ConfigRecord())

@@ -37,7 +37,7 @@ class ServerClient:
             RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config}),
             self._client.learner,
         )
-        request = Request.read(content, learner.device, learner.buffers)
+        request = Request(content, learner.device, learner.buffers)
         with torch_threads(1):
             parts = self._client.answer(request, self._momentum)
         return wire.write(request.layout, parts, like=arrays)

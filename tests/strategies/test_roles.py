@@ -44,7 +44,7 @@ def test_a_constant_may_be_listed_among_the_buffers_too():
 
 
 def test_a_misspelt_constant_is_refused():
-    with pytest.raises(InputError, match="Unknown constant 'wieght'. Did you mean 'weight'"):
+    with pytest.raises(InputError, match=r"Unknown constant 'wieght'. Did you mean 'weight'"):
         train(constants=["wieght"])
 
 
