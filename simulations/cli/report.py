@@ -15,8 +15,8 @@ def report(
     score: Annotated[
         str | None,
         typer.Option(
-            help="What to rank a sweep by: test_accuracy, worst_class_accuracy, test_rmse, "
-            "test_loss, train_loss, high_test_metric or low_test_metric."
+            help="The metric that ranks a sweep, by its name in results.csv, such as test_loss. "
+            "Write high_NAME or low_NAME for one that does not say which way is better."
         ),
     ] = None,
 ) -> None:
@@ -49,6 +49,6 @@ def _report_sweep(folder: Path, score: str | None) -> None:
     shown = study.standings[:_MOST_ROWS]
     width = max(len(standing.aggregator) for standing in shown)
     for standing in shown:
-        result = standing.gap or study.measure.text(standing.score)
+        result = standing.incomplete or study.measure.text(standing.score)
         print(f"{standing.rank or '':>3}  {standing.aggregator:<{width}}  {result}")
     print()

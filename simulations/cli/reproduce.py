@@ -18,7 +18,7 @@ def reproduce(
     ] = None,
     out: Out = None,
     reduced: Annotated[
-        bool, typer.Option("--reduced", help="A laptop's scale, in place of the full one.")
+        bool, typer.Option("--reduced", help="Run a smaller version that suits a laptop.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only load the data and time a few rounds.")
@@ -47,11 +47,11 @@ def reproduce(
     if left:
         from simulations.reproduce.estimate import forecast, in_words
 
-        a_round, seconds = forecast(left)
+        per_round, seconds = forecast(left)
         hint = " --reduced is quicker." if seconds > 1800 and not reduced else ""
         print(
             f"Time     {len(left)} x {left[0].experiment.rounds:,} rounds at "
-            f"{a_round * 1e3:,.1f} ms a round: about {in_words(seconds)} on one worker, "
+            f"{per_round * 1e3:,.1f} ms a round: about {in_words(seconds)} on one worker, "
             f"plus start-up.{hint}",
             flush=True,
         )
@@ -62,14 +62,14 @@ def reproduce(
         rows = run_sweep(sweep, out, on_progress=show)
     print(tally(rows), flush=True)
 
-    from simulations.reproduce import allouah, results, scalarization, tournament
+    from simulations.reproduce import allouah, scalarization, tournament
 
     if isinstance(preset, Tournament):
-        print("", tournament.publish(preset.name, out), "", sep="\n")
+        print("", tournament.write_ranking(preset.name, out), "", sep="\n")
         print(f"Report   {out / 'report.html'}, with {preset.name}.csv beside it")
     else:
         recipe = allouah.RECIPES.get(preset.name, scalarization.RECIPE)
-        print("", results.publish(preset.name, recipe, out), "", sep="\n")
+        print("", recipe.write(preset.name, out), "", sep="\n")
         print(f"Figure   {out / preset.name}.png, from {preset.name}.csv beside it")
     if any(row["status"] == "failed" for row in rows):
         raise typer.Exit(1)
@@ -78,9 +78,9 @@ def reproduce(
 def _listing() -> str:
     from simulations.reproduce import PRESETS
 
-    lines = [f"{'NAME':<19}{'Shows':<50}{'Runs x rounds':>14}{'--reduced':>12}"]
+    lines = [f"{'NAME':<19}{'Shows':<51}{'Runs x rounds':>14}{'--reduced':>12}"]
     for preset in PRESETS.values():
         sizes = (preset.size(reduced=reduced) for reduced in (False, True))
         full, less = (f"{runs:,} x {rounds:,}" for runs, rounds in sizes)
-        lines.append(f"{preset.name:<19}{preset.title:<50}{full:>14}{less:>12}")
+        lines.append(f"{preset.name:<19}{preset.title:<51}{full:>14}{less:>12}")
     return "\n".join([*lines, "", "fl-robust reproduce NAME --dry-run times one on this machine."])

@@ -20,6 +20,9 @@ from simulations.runner import Run
 
 Row = dict[str, Any]
 
+SCORES = ("train_loss", "test_accuracy")
+"""The metrics that a row takes from its run against the attack."""
+
 _MOST_SHOWN = 20
 
 
@@ -30,10 +33,10 @@ class Diagnosis:
     experiment: Experiment
     roster: Roster
     plan: Plan
-    """The honest clients alone."""
+    """The experiment without its attackers."""
     probes: theory.Probes
     on_path: int
-    """How many of the probes, the first, lie on the way from the first model to the minimum."""
+    """The first `on_path` probes lie between the untrained model and the minimum."""
     exact: theory.LeastSquares | None
 
     @property
@@ -42,10 +45,10 @@ class Diagnosis:
 
     @cached_property
     def pair(self) -> Dissimilarity:
-        """Of all pairs, the one that allows the least variance at the untrained model.
+        """The valid (G^2, B^2) whose bound on the variance is tightest at the untrained model.
 
-        Under it, Theorem 2 promises some progress for the most attackers. G^2 is at least the
-        variance at the minimum, or where that is unknown, where training ends.
+        With this pair, Theorem 2 guarantees progress against the most attackers. G^2 is at least
+        the variance at the minimum, or at the end of training if the minimum is unknown.
         """
         probes = self.probes
         least = self.exact.variance if self.exact else float(probes.variance[self.on_path - 1])
@@ -58,7 +61,7 @@ class Diagnosis:
 
     @property
     def limiting_B2(self) -> float:
-        """What sets the breakdown point: the least B^2 that any G allows, or else the pair's."""
+        """The B^2 that sets the breakdown point: the least possible if known, else `pair`'s."""
         return self.exact.B2_min if self.exact else self.pair.B2
 
     @property
@@ -68,7 +71,7 @@ class Diagnosis:
         return max(f for f in range(honest) if honest + f > (2 + self.limiting_B2) * f)
 
     def shown(self) -> list[int]:
-        """Return each number of attackers short of half the clients, or a spread of them."""
+        """Return the numbers of attackers to list: all below half the clients, or a sample."""
         most = self.roster.honest - 1
         if most <= _MOST_SHOWN:
             return list(range(most + 1))
@@ -91,8 +94,8 @@ class Diagnosis:
             rows.append(row)
         return rows
 
-    def promise(self) -> float | NoGuarantee:
-        """Theorem 2 for the experiment's defence: the squared gradient norm in the long run."""
+    def defence_bound(self) -> float | NoGuarantee:
+        """Return Theorem 2's long-run bound on the squared gradient norm, for this defence."""
         kappa = theory.published_kappa(
             self.experiment.aggregator, self.roster.per_round, self.roster.f
         )
@@ -128,15 +131,15 @@ class Diagnosis:
 def diagnose(experiment: Experiment, on_step: OnStep = lambda *_: None) -> Diagnosis:
     """Measure how the honest clients' gradients differ. Nothing is written."""
     sites = load_data(experiment).sites
-    # The point is to learn which f will do, so a defence that cannot take this one is no obstacle.
+    # The diagnosis is there to find a workable f, so it runs even if the defence refuses this one.
     plain = experiment.model_copy(update={"aggregator": "mean"})
     roster = Roster.of(plain, len(sites) if sites else None)
-    make_aggregator(experiment.aggregator, f=0)
+    make_aggregator(experiment.aggregator, f=0)  # but a misspelt defence is an error
     if roster.honest < 2:
-        raise InputError("One honest client differs from nobody. Give two or more.")
-    alone = {"clients": roster.honest, "honest": None, "byzantine": 0, "f": 0, "attack": "none"}
-    steady = {"clients_per_round": None, "drop_rate": 0.0, "engine": "local", "ray_address": None}
+        raise InputError("A diagnosis compares the honest clients, so it needs two or more.")
+    keys: Row = {"clients": roster.honest, "honest": None, "byzantine": 0, "f": 0, "attack": "none"}
+    keys |= {"clients_per_round": None, "drop_rate": 0.0, "engine": "local", "ray_address": None}
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run.of(plain.model_copy(update=alone | steady), Path(scratch))
+        run = Run.of(plain.model_copy(update=keys), Path(scratch))
         exact = least_squares(run.plan)
         return Diagnosis(experiment, roster, run.plan, *explore(run, exact, on_step), exact)

@@ -14,41 +14,41 @@ from simulations.diagnose.landscape import first_model, gradients
 from simulations.runner import Run
 
 OnStep = Callable[[str, int, int], None]
-"""Told what is being done, how much of it is done, and how much there is."""
+"""A progress callback, which gets the stage's name, its steps done, and its total steps."""
 
-_STOPS = 12
+_PATH_POINTS = 12
 _DIRECTIONS = 3
 _RADII = (0.5, 2, 8, 32)
 """In units of the distance that training covered."""
 
 
-def explore(run: Run, exact: theory.LeastSquares | None, tell: OnStep) -> tuple[theory.Probes, int]:
-    """Return the probes, and how many of them, the first, lie on the path of training."""
+def explore(
+    run: Run, exact: theory.LeastSquares | None, on_step: OnStep
+) -> tuple[theory.Probes, int]:
+    """Return the probes, and the number at their start that lie on the path of training."""
     measure, start = partial(gradients, run.plan), first_model(run.plan)
     found = []
-    for end in _line(start, exact) if exact else _training(run, tell):
+    for end in _line(start, exact) if exact else _training(run, on_step):
         found.append(theory.probe(measure, [end]))
     on_path = len(found)
     for i, point in enumerate(_around(end, start, run.experiment.seed)):
-        tell("probing", i, _DIRECTIONS * len(_RADII))
+        on_step("probing", i, _DIRECTIONS * len(_RADII))
         with contextlib.suppress(InputError):  # so far out, a deep model may overflow
             found.append(theory.probe(measure, [point]))
-    norm2, variance = (np.concatenate(side) for side in zip(*map(_sides, found), strict=True))
+    norm2, variance = np.hstack([(probe.norm2, probe.variance) for probe in found])
     return theory.Probes(norm2, variance), on_path
 
 
-def _sides(probes: theory.Probes) -> tuple[np.ndarray, np.ndarray]:
-    return probes.norm2, probes.variance
-
-
-def _training(run: Run, tell: OnStep) -> Iterator[Parts]:
+def _training(run: Run, on_step: OnStep) -> Iterator[Parts]:
     """Yield the model at the start, and after rounds that are evenly spaced on a log scale."""
     rounds = run.experiment.rounds
     with run.started() as loop:
         first = loop.evaluate(loop.model, final=False)["train_loss"]
-        for stop in sorted({0, *np.geomspace(1, rounds, _STOPS).round().astype(int).tolist()}):
+        for stop in sorted(
+            {0, *np.geomspace(1, rounds, _PATH_POINTS).round().astype(int).tolist()}
+        ):
             while loop.round < stop:
-                tell("training without attackers", loop.round, rounds)
+                on_step("training without attackers", loop.round, rounds)
                 if not loop.train_round():
                     raise _no_descent(run)
             loss = loop.evaluate(loop.model, final=False)["train_loss"]
@@ -66,9 +66,9 @@ def _no_descent(run: Run) -> InputError:
 
 
 def _line(start: Parts, exact: theory.LeastSquares) -> Iterator[Parts]:
-    """Where the minimum is known, the straight way to it stands in for training."""
+    """Yield points on the straight line to a known minimum, in place of training."""
     end = torch.from_numpy(exact.minimiser).to(start[0])
-    for share in (*np.geomspace(1, 0.01, _STOPS).tolist(), 0.0):
+    for share in (*np.geomspace(1, 0.01, _PATH_POINTS).tolist(), 0.0):
         yield (end.lerp(start[0], share),)
 
 

@@ -15,11 +15,11 @@ from simulations.models import FlatLinear
 from simulations.storage.run_folder import MODEL
 
 MOST_EXACT_PARAMETERS = 1000
-"""The closed forms take a cubic time for each client."""
+"""The closed forms take time cubic in the number of parameters, for each client."""
 
 
 def gradients(plan: Plan, model: Parts) -> Iterator[Tensor]:
-    """Yield each honest client's gradient on all its rows. The next may overwrite it."""
+    """Yield each honest client's gradient on all its rows. They may share one buffer."""
     experiment, data = plan.experiment, plan.data
     for index, span in enumerate(plan.spans):
         x, y = data.x_train[span].to(plan.device), data.y_train[span].to(plan.device)

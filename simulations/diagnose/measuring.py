@@ -1,4 +1,4 @@
-"""What attackers really do, to set beside the worst case: a sweep over their number."""
+"""A sweep over the number of attackers, to compare real attacks with the worst case."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,11 +7,11 @@ from pathlib import Path
 from fl_robust import InputError, theory
 from fl_robust.spec import parse_spec
 from simulations.config import Experiment
-from simulations.diagnose.diagnosis import Diagnosis, Row
+from simulations.diagnose.diagnosis import SCORES, Diagnosis, Row
 from simulations.diagnose.landscape import gradients, saved_model
 from simulations.sweep import Progress, Sweep, SweepFolder, run_sweep
 
-_KEPT = ("status", "reason", "train_loss", "test_accuracy", "kappa_max")
+_KEPT = ("status", "reason", *SCORES, "kappa_max")
 
 
 def check_attack(experiment: Experiment) -> None:

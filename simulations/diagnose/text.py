@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from fl_robust.theory import NoGuarantee
 from simulations.data.partitions import describe
-from simulations.diagnose.diagnosis import Diagnosis, Row
+from simulations.diagnose.diagnosis import SCORES, Diagnosis, Row
+from simulations.report.wording import count
+from simulations.storage.metrics import METRICS, format_value
 
 _HEADINGS = {
     "f": "f",
@@ -15,15 +17,13 @@ _HEADINGS = {
     "gradient_norm2": "measured",
     "loss_floor": "loss floor",
     "excess_loss": "excess loss",
-    "train_loss": "train loss",
-    "test_accuracy": "accuracy",
-}
+} | {name: METRICS[name].label for name in SCORES}
 
 
 def findings(diagnosis: Diagnosis) -> str:
-    """Return the figures, each with how sure it is."""
+    """Return the figures, and say which are exact and which are estimates."""
     experiment, data, found = diagnosis.experiment, diagnosis.plan.data, diagnosis.summary()
-    exact, pair, promise = diagnosis.exact, diagnosis.pair, diagnosis.promise()
+    exact, pair, bound = diagnosis.exact, diagnosis.pair, diagnosis.defence_bound()
     if exact:
         method = f"Exact, since this is least squares: mu = {exact.mu:.3g}, L = {exact.L:.3g}."
         trade = f"A larger G allows a smaller B, down to B^2 = {exact.B2_min:.3g}."
@@ -32,18 +32,18 @@ def findings(diagnosis: Diagnosis) -> str:
         off_path = len(diagnosis.probes.norm2) - diagnosis.on_path
         method = (
             f"Estimates, from full gradients at {diagnosis.on_path} points of a run without "
-            f"attackers and {off_path} in random directions. Other points can only show more."
+            f"attackers and {off_path} in random directions. Other points can only raise G and B."
         )
         trade = (
             f"A larger G allows a smaller B: with B = 0, these points need G^2 = "
-            f"{found['G2_hat']:.3g}. So probes cannot prove a breakdown."
+            f"{found['G2_hat']:.3g}. So the probes alone cannot prove a breakdown."
         )
         source = "estimated from that B"
-    if not isinstance(promise, NoGuarantee):
-        size = f"{'' if exact else 'an estimated '}{promise:.3g}"
-        promised = f"{size} as a bound on the squared gradient norm, for full steps of 1/L"
+    if not isinstance(bound, NoGuarantee):
+        size = f"{'' if exact else 'an estimated '}{bound:.3g}"
+        bound_text = f"{size} as a bound on the squared gradient norm, for full steps of 1/L"
     else:
-        promised = str(promise)
+        bound_text = str(bound)
     lines = {
         "Data": f"{experiment.data}: {len(data.x_train):,} rows among {found['honest']} honest "
         f"clients, {describe(data, experiment)}; model {experiment.model}",
@@ -55,7 +55,7 @@ def findings(diagnosis: Diagnosis) -> str:
         "Largest f": f"{found['largest_f']} of n = {found['clients']} clients; or "
         f"{found['most_added']} added to the {found['honest']} honest ones, as in the table.",
         "Defence": f"{experiment.aggregator}, f = {diagnosis.roster.f}. "
-        f"Theorem 2 gives {promised}.",
+        f"Theorem 2 gives {bound_text}.",
     }
     return "\n".join(
         textwrap.fill(text, 100, initial_indent=f"{name:<11}", subsequent_indent=" " * 11)
@@ -71,14 +71,15 @@ def floors_table(diagnosis: Diagnosis, rows: Sequence[Row]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     table = ["  ".join(map(str.rjust, line, widths)) for line in cells]
     note = (
-        "floor: the squared gradient norm that no defence can promise to get under, for that G and "
-        "B. lowest floor: the same for the G and B that suit each f best. The untrained model has "
-        f"{diagnosis.probes.norm2[0]:.3g}, so a floor above that promises nothing. no guarantee: "
-        "f/n is at or past the breakdown point. These are worst cases over all data as dissimilar "
-        "as yours, and over all attacks. "
+        "floor: for the G and B above, no defence can guarantee a smaller squared gradient norm. "
+        "lowest floor: the same, with the G and B that give the lowest floor at each f. A floor "
+        f"above the untrained model's {diagnosis.probes.norm2[0]:.3g} guarantees no progress. "
+        "no guarantee: f/n is at or past the breakdown point. These are worst cases over all "
+        "attacks, and over all data as dissimilar as yours. "
     )
     if "status" in rows[0]:
-        note += f"measured: that norm after training against {diagnosis.experiment.attack}."
+        attack = diagnosis.experiment.attack
+        note += f"measured: the squared gradient norm after training against {attack}."
     else:
         note += "Add --measure to see what your attack does."
     reasons = [f"f = {row['f']} did not run: {row['reason']}" for row in shown if row.get("reason")]
@@ -87,7 +88,7 @@ def floors_table(diagnosis: Diagnosis, rows: Sequence[Row]) -> str:
 
 
 def _verdict(diagnosis: Diagnosis, rows: Sequence[Row]) -> str:
-    """Say how many attackers leave anything to promise, which is often fewer than break it down."""
+    """Say up to how many attackers progress can be guaranteed, and up to how many any bound."""
     untrained = diagnosis.probes.norm2[0]
     useful = [
         row["f"]
@@ -95,9 +96,9 @@ def _verdict(diagnosis: Diagnosis, rows: Sequence[Row]) -> str:
         if not isinstance(row["lowest_floor"], NoGuarantee) and row["lowest_floor"] < untrained
     ]
     return (
-        f"In short: with over {max(useful, default=0)} attackers beside your "
-        f"{diagnosis.roster.honest} honest clients, no defence can promise a smaller gradient than "
-        f"the untrained model's, and with over {diagnosis.most_added}, any bound at all"
+        f"In short: with more than {count(max(useful, default=0), 'attacker')} added to your "
+        f"{diagnosis.roster.honest} honest clients, no defence can guarantee a smaller gradient "
+        f"than the untrained model's. With more than {diagnosis.most_added}, no bound holds at all"
         f"{'' if diagnosis.exact else ' (both are estimates)'}. A given attack may do less harm."
     )
 
@@ -108,4 +109,6 @@ def _cell(row: Row, key: str) -> str:
         return "no guarantee"
     if value is None:
         return row["status"] if key == "gradient_norm2" else ""
-    return format(value, {"f": "d", "n": "d", "test_accuracy": ".1%"}.get(key, ".3g"))
+    if key in METRICS:
+        return format_value(METRICS[key], value)
+    return format(value, "d" if isinstance(value, int) else ".3g")

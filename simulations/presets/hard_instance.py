@@ -1,4 +1,4 @@
-"""Theorem 1's hard instance as data: one site, of one row, for each of its clients."""
+"""Theorem 1's hard instance as a data set, in which each client has one row."""
 
 import numpy as np
 
@@ -16,6 +16,6 @@ def load(
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """Train `linear(bias=false)` on it, with no attack: its attackers follow the protocol.
 
-    It needs no files, and takes `data_dir` so that one command line serves all the presets.
+    `data_dir` is ignored. It is accepted so that the same overrides work for every preset.
     """
     return HardInstance(n, f, G2=g2, B2=b2, mu=mu, stretch=stretch).clients

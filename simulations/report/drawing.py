@@ -1,38 +1,45 @@
-"""What all figures share: their style, their layout in inches, and their files."""
+"""The style, colours, axes and files of every figure: the reports', the papers' and diagnose's."""
 
 import base64
 import contextlib
 import io
 import logging
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.rcsetup import cycler
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator, NullLocator
 
+from simulations.report.wording import shortened
 from simulations.storage.files import replacing
 
-INK, GREY, BLUE, RED, AMBER = "#1c2430", "#667085", "#1f6fb2", "#c8372d", "#b7791f"
+INK, GREY, PALE, BLUE, RED, AMBER = "#1c2430", "#667085", "#f2f4f7", "#1f6fb2", "#c8372d", "#b7791f"
 COLOURS = (BLUE, "#e07b20", "#2e9467", RED, "#8460b5", "#8c5a4a", "#d667b0", "#19a5b8", "#a3a322")
-GOODNESS = LinearSegmentedColormap.from_list("goodness", ["#e8836f", "#faf3e3", "#6fb1dd"])
-"""From bad to good, light enough for dark text, and told apart without red-green vision."""
+BAD_TO_GOOD = LinearSegmentedColormap.from_list("bad to good", ["#e8836f", "#faf3e3", "#6fb1dd"])
+"""Light enough for dark text, and legible with red-green colour blindness."""
 
-CHARACTER = 0.08
-"""About how many inches a character takes."""
+WIDTH = 10.0
+"""The width of a report's figures. All lengths here are in inches."""
 
+_CHARACTER_WIDTH = 0.08
 _DPI = 120
 _STYLE = {
-    "text.parse_math": False,  # a $ in a user's name is a $
+    "text.parse_math": False,  # users' names and labels may hold a $
     "font.size": 9,
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.titlesize": 9.5,
-    "axes.titley": 1.0,  # a fixed place spares measuring the axes
+    "axes.titley": 1.0,  # a fixed position is faster than a measured one
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -49,7 +56,7 @@ _STYLE = {
 
 @contextlib.contextmanager
 def style() -> Iterator[None]:
-    """Draw in our style, whatever the user's matplotlibrc says."""
+    """Draw and save in our style, whatever the user's matplotlibrc says."""
     defaults = {k: v for k, v in matplotlib.rcParamsDefault.items() if k != "backend"}
     logging.getLogger("fontTools").setLevel(logging.ERROR)
     with matplotlib.rc_context(defaults | _STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -57,39 +64,85 @@ def style() -> Iterator[None]:
         yield
 
 
+def subplots(
+    rows: int, columns: int, size: tuple[float, float] = (4.6, 3.6)
+) -> tuple[Figure, np.ndarray]:
+    """Return a figure that matplotlib lays out, and its axes by row and column."""
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows + 0.3), layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False)
+    for axes in grid.flat:
+        axes.grid()
+        axes.yaxis.set_major_formatter("{x:.4g}")
+    return figure, grid
+
+
+def panels(
+    count: int, columns: int, left: float, top: float, height: float, gaps: tuple[float, float]
+) -> tuple[Figure, list[Axes]]:
+    """Return a report's figure with `count` axes in rows, `gaps` apart across and down."""
+    across, down = (WIDTH - left + gaps[0] - 0.25) / max(2, columns), height + gaps[1]
+    figure = Figure(figsize=(WIDTH, top + math.ceil(count / columns) * down - 0.1))
+    corners = ((left + i % columns * across, top + i // columns * down) for i in range(count))
+    return figure, [axes_at(figure, *corner, across - gaps[0], height) for corner in corners]
+
+
+def even_columns(count: int, most: int) -> int:
+    """Return the number of columns, up to `most`, that fills the rows of panels most evenly."""
+    return math.ceil(count / math.ceil(count / most))
+
+
 def axes_at(figure: Figure, left: float, top: float, width: float, height: float) -> Axes:
-    """Add axes by inches from the top left. Matplotlib's own layouts draw everything twice."""
+    """Add axes, measured from the top left. Matplotlib's own layouts draw everything twice."""
     across, down = figure.get_size_inches()
-    box = (left / across, 1 - (top + height) / down, width / across, height / down)
-    return figure.add_axes(box)
+    return figure.add_axes(
+        (left / across, 1 - (top + height) / down, width / across, height / down)
+    )
 
 
-def write_at(figure: Figure, left: float, top: float, text: str, **options: object) -> None:
+def write_at(figure: Figure, left: float, top: float, text: str, **options: Any) -> None:
     across, down = figure.get_size_inches()
-    figure.text(left / across, 1 - top / down, text, va="top", **options)  # type: ignore[arg-type]
+    figure.text(left / across, 1 - top / down, text, va="top", **options)
 
 
-def clipped(text: str, characters: int) -> str:
-    """Shorten from the middle, since specs and paths tend to differ at their ends."""
-    text = " ".join(text.split())
-    half = (characters - 1) // 2
-    return text if len(text) <= characters else f"{text[:half]}…{text[-half:]}"
+def set_title(axes: Axes, *lines: str) -> None:
+    """Give a panel a title, with each line shortened to fit above it."""
+    characters = int((axes.bbox.width / axes.figure.dpi + 0.3) / _CHARACTER_WIDTH)
+    axes.set_title("\n".join(shortened(line, characters) for line in lines))
 
 
 def widest(texts: Iterable[str]) -> float:
-    """Return how many inches the widest of these takes."""
+    """Return the width of the widest of these texts."""
     font, measure = FontProperties(), text_to_path.get_text_width_height_descent
     return max((measure(text, font, False)[0] / 72 for text in texts), default=0)
 
 
 def finite(values: np.ndarray) -> np.ndarray:
-    """Blank what cannot be drawn. Matplotlib's scales overflow well before floats do."""
+    """Replace what cannot be drawn by NaN. Matplotlib's scales overflow well before floats do."""
     return np.where(np.abs(values) < 1e100, values, np.nan)
 
 
-def dress(axes: Axes, title: str, values: np.ndarray, *, share: bool) -> None:
-    """Title a plot over rounds, and scale it for `values`."""
-    axes.set_title(title)
+def band(axes: Axes, x: Any, low: Any, mean: Any, high: Any, **line_style: Any) -> None:
+    """Plot a mean over the seeds, and shade their range."""
+    (line,) = axes.plot(x, mean, **line_style)
+    if (low < high).any():
+        axes.fill_between(x, low, high, color=line.get_color(), alpha=0.13, lw=0)
+
+
+class _PlainLogFormatter(LogFormatter):
+    """Labels the same ticks as the default formatter, whose mathtext our style turns off."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:.4g}"
+
+
+def log_scale(axis: Axis) -> None:
+    """Make `axes.xaxis` or `axes.yaxis` logarithmic."""
+    axis.axes.set(**{f"{'x' if axis is axis.axes.xaxis else 'y'}scale": "log"})
+    axis.set(major_formatter="{x:.4g}", minor_formatter=_PlainLogFormatter())
+
+
+def scale_over_rounds(axes: Axes, values: np.ndarray, *, share: bool) -> None:
+    """Set up a plot of `values` over the rounds: in percent, logarithmic or linear."""
     axes.grid(axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.margins(x=0.01)
@@ -97,17 +150,18 @@ def dress(axes: Axes, title: str, values: np.ndarray, *, share: bool) -> None:
     if share:
         axes.set_ylim(-0.02, 1.02)
         axes.set_yticks([0, 0.25, 0.5, 0.75, 1], ["0", "25%", "50%", "75%", "100%"])
-        return
-    if len(known) and known.min() > 0 and known.max() > 30 * known.min():
-        axes.set_yscale("log")
+    elif len(known) and known.min() > 0 and known.max() > 30 * known.min():
+        log_scale(axes.yaxis)
         axes.yaxis.set_minor_locator(NullLocator())
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(4))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
+        axes.yaxis.set(major_locator=MaxNLocator(4), major_formatter="{x:.4g}")
 
 
-def embed(figure: Figure, *files: Path) -> str:
-    """Return the figure as a data URL, and write it to these `.png` and `.pdf` files."""
+@style()
+def save(figure: Figure | None, *files: Path) -> str | None:
+    """Write a figure, if there is one, to these `.png` and `.pdf` files. Return its data URL."""
+    if figure is None:
+        return None
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=_DPI, pil_kwargs={"compress_level": 4})
     for path in files:
@@ -119,5 +173,5 @@ def embed(figure: Figure, *files: Path) -> str:
     return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
-def both(folder: Path, name: str) -> tuple[Path, Path]:
+def png_and_pdf(folder: Path, name: str) -> tuple[Path, Path]:
     return folder / f"{name}.png", folder / f"{name}.pdf"

@@ -1,4 +1,4 @@
-"""The scores by which runs are compared."""
+"""The score by which a sweep is ranked."""
 
 import math
 import statistics
@@ -7,81 +7,84 @@ from dataclasses import dataclass
 from typing import Any
 
 from fl_robust.errors import InputError, unknown
+from fl_robust.metrics import Metric
+from simulations.storage.metrics import METRICS, declared_in, format_value
 
 
 @dataclass(frozen=True)
-class Measure:
-    """A figure of a run's summary, and which way is better."""
+class Measure(Metric):
+    """A metric whose direction is known, so that runs can be ranked by it."""
 
-    key: str
-    label: str
-    higher: bool
-    share: bool = False
-    """Whether it runs from 0 to 1."""
+    higher: bool = True
 
     @property
-    def floor(self) -> float:
-        """What a run that diverged counts as."""
-        return 0.0 if self.share else -math.inf if self.higher else math.inf
+    def worst_possible(self) -> float:
+        """The score of a run that diverged."""
+        low, high = (0.0, 1.0) if self.share else (-math.inf, math.inf)
+        return low if self.higher else high
 
-    def of(self, outcome: Mapping[str, Any]) -> float | None:
-        """Return a run's score, or None if it has not ended."""
-        if outcome["status"] not in ("completed", "diverged"):
-            return None
-        value = outcome.get(self.key)
-        return self.floor if value is None or outcome["status"] == "diverged" else value
+    @property
+    def geometric(self) -> bool:
+        """Whether it is an error or a loss, whose scale may differ between settings."""
+        return not (self.higher or self.share)
+
+    def recorded_in(self, summary: Mapping[str, Any]) -> bool:
+        """Tell whether a run has this score. It is null if it overflowed."""
+        if self.share and self.name in METRICS:  # an accuracy is null where there are no classes
+            return summary.get(self.name) is not None
+        return self.name in (summary if self.name in METRICS else declared_in(summary))
+
+    def of(self, summary: Mapping[str, Any]) -> float:
+        """Return the score of a run that has ended."""
+        value = summary.get(self.name)
+        return self.worst_possible if value is None or summary["status"] == "diverged" else value
 
     def badness(self, value: float) -> float:
+        """Return a sort key that puts the best value first."""
         return -value if self.higher else value
 
-    def across(self, values: Sequence[float]) -> float:
-        """Average over settings. Errors may differ in scale, so theirs is the geometric mean."""
-        if self.higher or len(values) == 1 or min(values) <= 0:
+    def average(self, values: Sequence[float]) -> float:
+        """Average over settings."""
+        if not self.geometric or len(values) == 1 or min(values) <= 0:
             return mean(values)
         return math.exp(mean([math.log(value) for value in values]))
 
     def text(self, value: float | None) -> str:
-        if value is None:
-            return ""
-        if not math.isfinite(value):
-            return "diverged"
-        return f"{value:.1%}" if self.share else f"{value:.4g}"
-
-    def gap(self, value: float) -> str:
-        return f"{100 * value:.1f}" if self.share else f"{value:.2g}"
+        return format_value(self, value) if math.isfinite(value or 0) else "diverged"
 
 
-MEASURES = {
-    "test_accuracy": Measure("test_accuracy", "test accuracy", True, True),
-    "worst_class_accuracy": Measure("worst_class_accuracy", "worst-class accuracy", True, True),
-    "test_rmse": Measure("test_rmse", "test RMSE", False),
-    "test_loss": Measure("test_loss", "test loss", False),
-    "train_loss": Measure("train_loss", "train loss", False),
-    "high_test_metric": Measure("test_metric", "test metric", True),
-    "low_test_metric": Measure("test_metric", "test metric", False),
-}
+def measures_of(metrics: Iterable[Metric]) -> dict[str, Measure]:
+    """Return the choices for `--score`. A metric without a direction gives `high_` and `low_`."""
+    choices: dict[str, Measure] = {}
+    for m in metrics:
+        prefixes = {"high_": True, "low_": False} if m.higher is None else {"": m.higher}
+        choices |= {p + m.name: Measure(m.name, m.label, up, m.share) for p, up in prefixes.items()}
+    return choices
 
 
-def choose_measure(outcomes: Iterable[Mapping[str, Any]], name: str | None = None) -> Measure:
-    """Return the named measure, or the first that all runs have: accuracy, RMSE, train loss."""
-    ended = [outcome for outcome in outcomes if outcome["status"] in ("completed", "diverged")]
+def choose_measure(summaries: Sequence[Mapping[str, Any]], name: str | None = None) -> Measure:
+    """Return the named measure, or the first that all these runs have: accuracy, RMSE, train loss.
 
-    def everywhere(measure: Measure) -> bool:
-        # An error that overflowed is null. An accuracy is null only where there is none.
-        return all(
-            measure.key in outcome and not (measure.share and outcome[measure.key] is None)
-            for outcome in ended
-        )
-
+    Every run must have a built-in score. A declared one may belong to some of the attacks only.
+    """
+    declared = {key: metric for s in summaries for key, metric in declared_in(s).items()}
+    measures = measures_of((METRICS | declared).values())
+    usable = [
+        choice
+        for choice, measure in measures.items()
+        if measure.name in declared or all(map(measure.recorded_in, summaries))
+    ]
     if name is None:
-        usual = (MEASURES["test_accuracy"], MEASURES["test_rmse"])
-        return next(filter(everywhere, usual), MEASURES["train_loss"])
-    if name not in MEASURES:
-        raise unknown("score", name, MEASURES)
-    if not everywhere(MEASURES[name]):
-        others = ", ".join(key for key, measure in MEASURES.items() if everywhere(measure))
-        raise InputError(f"Not all of these runs have a {name}. Choose among {others}.")
-    return MEASURES[name]
+        return measures[
+            next((n for n in ("test_accuracy", "test_rmse") if n in usable), "train_loss")
+        ]
+    if name not in measures and f"high_{name}" in measures:
+        raise InputError(f"Say which way is better: --score high_{name} or --score low_{name}.")
+    if name not in measures:
+        raise unknown("score", name, measures)
+    if name not in usable:
+        raise InputError(f"Not all of these runs have a {name}. Choose among {', '.join(usable)}.")
+    return measures[name]
 
 
 def mean(values: Sequence[float]) -> float:
@@ -89,6 +92,6 @@ def mean(values: Sequence[float]) -> float:
     return math.fsum(value / len(values) for value in values)
 
 
-def spread(values: Sequence[float]) -> float | None:
+def deviation(values: Sequence[float]) -> float | None:
     """Return the standard deviation of two or more finite values."""
     return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None

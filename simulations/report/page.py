@@ -1,4 +1,4 @@
-"""The frame that both pages share. A Flower bundle holds only .py files, so it is Python text."""
+"""The HTML that both pages share. It is in a .py file because a Flower bundle holds no others."""
 
 from typing import Any
 
@@ -44,6 +44,7 @@ tbody th { font-weight: 500; }
 .rank { display: inline-block; min-width: 1.6em; color: var(--grey); }
 .tiles { display: flex; flex-wrap: wrap; gap: 10px; margin: 16px 0; }
 .tiles div { flex: 1 1 130px; background: #f5f7fa; border-radius: 6px; padding: 10px 14px; }
+.tiles span { overflow-wrap: anywhere; }
 .tiles b { display: block; font-size: 22px; }
 details { margin: 10px 0; }
 summary { cursor: pointer; font-weight: 600; }
@@ -56,7 +57,7 @@ summary { cursor: pointer; font-weight: 600; }
 
 _PARTS = """
 {% macro picture(url, text) %}
-{% if url %}<div class="wide"><img alt="{{ text }}" src="{{ url }}"></div>{% endif %}
+<div class="wide"><img alt="{{ text }}" src="{{ url }}"></div>
 {% endmacro %}
 
 {% macro table(head, rows, kind="") %}
@@ -78,7 +79,3 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
     )
     return environment.from_string(template).render(**values)
-
-
-def percent(value: float | None) -> str:
-    return "" if value is None else f"{round(value, 3) + 0:.1%}"  # + 0 makes -0.0 plain 0.0

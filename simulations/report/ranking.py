@@ -1,80 +1,61 @@
-"""Which defence? A sweep's runs, arranged by who chooses each key.
+"""Ranking a sweep's defences by their worst case.
 
-The defender chooses the aggregator and its tuning. The attacker then chooses the attack, and
-chance the seed. Every other key makes a setting, and runs are compared only within one.
+The defender chooses the aggregator and its hyperparameters, and the attacker then chooses the
+attack. Scores are averaged over the seeds. Any other swept key, such as the partition, makes a
+setting, and runs are compared only within one setting.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from simulations.config import PLACEMENT_KEYS, Experiment
-from simulations.report.measures import Measure, mean, spread
-from simulations.storage.sweep_file import Sweep
-from simulations.storage.sweep_folder import Outcome
+from fl_robust.errors import InputError
+from simulations.config import PLACEMENT_KEYS
+from simulations.report.measures import Measure, choose_measure, deviation, mean
+from simulations.report.records import Result
+from simulations.report.wording import NO_ATTACK, value_text
 
 T = TypeVar("T")
 
-NO_ATTACK = "none"
 TUNING = (
     *("lr", "lr_milestones", "lr_decay", "momentum", "dampen", "batch_size", "weight_decay"),
     *("f", "algorithm", "local_steps", "server_lr", "server_momentum", "plugins"),
 )
 _NO_SETTING = {"aggregator", "attack", "seed", *TUNING, *PLACEMENT_KEYS}
-_HEAD_COUNTS = ("byzantine", "clients", "honest")
+_CLIENT_COUNTS = ("byzantine", "clients", "honest")
 
 
-@dataclass(frozen=True)
-class Result:
-    """One cell of the sweep, with its score if it has ended."""
-
-    name: str
-    experiment: Experiment
-    outcome: Outcome
-    score: float | None
-
-    @property
-    def attack(self) -> str:
-        attack = self.experiment.attack
-        return NO_ATTACK if attack.strip().lower() == NO_ATTACK else attack
-
-    def pick(self, keys: Iterable[str]) -> tuple:
-        return tuple(getattr(self.experiment, key) for key in keys)
-
-
-@dataclass
 class Trial:
-    """One defence against one attack, over the seeds."""
+    """The runs of one defence against one attack, over the seeds."""
 
-    attack: str
-    results: list[Result]
-    complete: bool
+    def __init__(
+        self, attack: str, results: list[Result], measure: Measure, seeds: Iterable[int]
+    ) -> None:
+        self.attack, self.results = attack, results
+        self.ended = [result for result in results if result.ended]
+        scores = [measure.of(result.outcome) for result in self.ended]
+        self.score, self.deviation = mean(scores) if scores else None, deviation(scores)
+        self.diverged = sum(result.status == "diverged" for result in results)
+        self.incomplete = ""
+        """Why some run, or one of the required `seeds`, has no score."""
+        done = {result.experiment.seed for result in self.ended}
+        if len(done) < len(results) or not done.issuperset(seeds):
+            statuses = {result.status for result in results}
+            reasons = ("impossible", "failed", "pending", "stopped")
+            self.incomplete = next((reason for reason in reasons if reason in statuses), "not run")
 
-    def __post_init__(self) -> None:
-        self.ended = [result for result in self.results if result.score is not None]
-        scores = [result.score for result in self.results if result.score is not None]
-        self.score, self.spread = mean(scores) if scores else None, spread(scores)
-        self.diverged = sum(result.outcome["status"] == "diverged" for result in self.results)
 
-    @property
-    def gap(self) -> str:
-        """Say why some seed has no score."""
-        statuses = {r.outcome["status"] for r in self.results if r.score is None}
-        return next((s for s in ("impossible", "failed", "pending") if s in statuses), "not run")
-
-
-@dataclass
+@dataclass(eq=False)
 class Entry:
-    """One aggregator with one tuning, in one setting."""
+    """One aggregator with one choice of hyperparameters, in one setting."""
 
     aggregator: str
     tuning: str
     trials: dict[str, Trial]
-    worst: Trial | None = None
+    worst_so_far: Trial | None = None
     """The counted attack with the worst mean over the runs that have ended."""
-    gap: str = ""
+    incomplete: str = ""
     """Why it has no worst case. One missing run is enough, since it might be the worst."""
     rank: int | None = None
 
@@ -83,12 +64,21 @@ class Entry:
         return f"{self.aggregator} ({self.tuning})" if self.tuning else self.aggregator
 
     @property
-    def so_far(self) -> float | None:
-        return self.worst.score if self.worst else None
+    def worst(self) -> Trial | None:
+        return None if self.incomplete else self.worst_so_far
+
+    @property
+    def score_so_far(self) -> float | None:
+        return self.worst_so_far.score if self.worst_so_far else None
 
     @property
     def score(self) -> float | None:
-        return None if self.gap else self.so_far
+        return None if self.incomplete else self.score_so_far
+
+    @property
+    def score_without_attack(self) -> float | None:
+        trial = self.trials.get(NO_ATTACK)
+        return trial.score if trial and not trial.incomplete else None
 
 
 @dataclass
@@ -101,11 +91,11 @@ class Setting:
     """The attacks over which the worst case is taken."""
     seeds: list[int]
     entries: list[Entry]
-    """Each aggregator with its best tuning, the best first."""
+    """Each aggregator with its best hyperparameters, the best first."""
     others: list[Entry]
-    """The tunings that did less well."""
+    """The hyperparameters that did less well."""
     baselines: list[Entry]
-    """Those that met no attack."""
+    """The entries that ran only without an attack."""
     attacked: bool
 
     @property
@@ -120,40 +110,36 @@ class Standing:
     aggregator: str
     entries: list[Entry | None]
     score: float | None = None
-    so_far: float | None = None
-    gap: str = ""
+    score_so_far: float | None = None
+    incomplete: str = ""
     by_seed: dict[int, float] = field(default_factory=dict)
     rank: int | None = None
 
 
-@dataclass
 class Study:
-    """All that the report says about a sweep."""
+    """The ranking of a sweep over `keys`, by the measure that `score` names."""
 
-    measure: Measure
-    results: list[Result]
-    settings: list[Setting]
-    compared: list[Setting]
-    """The settings behind the standings: those with attackers in which something can run."""
-    standings: list[Standing]
-
-    @classmethod
-    def of(cls, sweep: Sweep, outcomes: Mapping[str, Outcome], measure: Measure) -> "Study":
-        results = [
-            Result(cell.name, cell.experiment, outcomes[cell.name], measure.of(outcomes[cell.name]))
-            for cell in sweep.cells
-        ]
-        keys = _varying(results, [key for key in sweep.keys if key not in _NO_SETTING])
-        groups = _by_setting(results, keys)
+    def __init__(
+        self, keys: Iterable[str], results: list[Result], score: str | None = None
+    ) -> None:
+        self.results = results
+        self.measure = measure = choose_measure([r.outcome for r in results if r.ended], score)
+        self.scored, self.unscored = _split_by_metric(results, measure) if score else (results, [])
+        """The runs in the ranking, and those whose attack does not record the measure."""
+        keys = _varying(self.scored, [key for key in keys if key not in _NO_SETTING])
+        groups = _by_setting(self.scored, keys)
         texts = [_texts([values[i] for values in groups]) for i in range(len(keys))]
         shown = [i for i in range(len(keys)) if len(texts[i]) > 1]
-        settings = [
+        self.settings = [
             _setting({keys[i]: texts[i][values[i]] for i in shown}, group, measure)
             for values, group in groups.items()
         ]
-        possible = [s for s in settings if any(e.gap != "impossible" for e in s.entries)]
-        compared = [setting for setting in possible if setting.attacked] or possible or settings
-        return cls(measure, results, settings, compared, _standings(compared, measure))
+        possible = [
+            s for s in self.settings if any(e.incomplete != "impossible" for e in s.entries)
+        ]
+        self.compared = [s for s in possible if s.attacked] or possible or self.settings
+        """The settings behind the standings: those with attackers in which something can run."""
+        self.standings = _standings(self.compared, measure)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
@@ -163,51 +149,59 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[
     return dict(groups)
 
 
-def brief(value: Any) -> str:
-    """Write a key's value, with a path cut to its last part.
+def _split_by_metric(results: list[Result], measure: Measure) -> tuple[list[Result], list[Result]]:
+    """Set aside the attacks whose runs never record the measure, such as another attack's metric.
 
-    >>> brief("/study/net.py:build(scale=1/2)"), brief((100, 200)), brief(None)
-    ('net.py:build(scale=1/2)', '[100, 200]', 'default')
+    Whole attacks are set aside, so that the defences are still compared on the same ones.
     """
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(map(brief, value))}]"
-    if isinstance(value, str):
-        path, bracket, rest = value.partition(".py:")
-        return re.sub(r"^(/|[A-Za-z]:[\\/])(.*[\\/])?(?=.)", "", path) + bracket + rest
-    return "default" if value is None else str(value).lower()
+
+    def threat(result: Result) -> tuple[str, bool]:
+        return result.attack, result.experiment.byzantine == 0
+
+    ended = [result for result in results if result.ended]
+    lacking = {threat(r) for r in ended if not measure.recorded_in(r.outcome)}
+    if mixed := [r for r in ended if threat(r) in lacking and measure.recorded_in(r.outcome)]:
+        raise InputError(
+            f"Only some of the runs with attack = {mixed[0].attack} have a {measure.name}, so "
+            "they cannot be compared by it. Choose another --score."
+        )
+    split = grouped(results, lambda result: threat(result) in lacking)
+    return split[False], split.get(True, [])
 
 
 def _texts(values: Sequence[Any]) -> dict[Any, str]:
     """Name each value briefly, unless two would then look alike."""
-    texts = {value: brief(value) for value in values}
+    texts = {value: value_text(value) for value in values}
     return texts if len(set(texts.values())) == len(texts) else {v: str(v) for v in texts}
 
 
 def _varying(results: list[Result], keys: Iterable[str]) -> list[str]:
-    return [key for key in keys if len({result.pick([key]) for result in results}) > 1]
+    return [key for key in keys if len({getattr(r.experiment, key) for r in results}) > 1]
+
+
+def _by_key(results: list[Result], keys: list[str]) -> dict[tuple, list[Result]]:
+    return grouped(results, lambda result: result.values(keys))
 
 
 def _by_setting(results: list[Result], keys: list[str]) -> dict[tuple, list[Result]]:
-    """Runs with no attack and no attackers join the settings that they are the baseline of."""
-    groups = grouped(results, lambda result: result.pick(keys))
-    rest = [key for key in keys if key not in _HEAD_COUNTS]
-    clean = [
-        values
-        for values, group in groups.items()
-        if all(r.attack == NO_ATTACK and r.experiment.byzantine == 0 for r in group)
-    ]
-    hosts = [
-        group
-        for values, group in groups.items()
-        if all(result.attack != NO_ATTACK for result in group)
-    ]
-    for values in clean:
-        like = groups[values][0].pick(rest)
-        rivals = sum(groups[other][0].pick(rest) == like for other in clean if other in groups)
-        if rivals == 1 and (mine := [host for host in hosts if host[0].pick(rest) == like]):
-            for host in mine:
-                host += groups[values]
-            del groups[values]
+    """Group the runs by setting.
+
+    A group with no attack and no attackers is a baseline. It joins the attacked settings that
+    differ from it only in the numbers of clients, unless a second baseline fits them too.
+    """
+    groups = _by_key(results, keys)
+    other_keys = [key for key in keys if key not in _CLIENT_COUNTS]
+    for similar in grouped(groups, lambda values: groups[values][0].values(other_keys)).values():
+        attacked = [v for v in similar if all(r.attack != NO_ATTACK for r in groups[v])]
+        baselines = [
+            values
+            for values in similar
+            if all(r.attack == NO_ATTACK and r.experiment.byzantine == 0 for r in groups[values])
+        ]
+        if attacked and len(baselines) == 1:
+            baseline = groups.pop(baselines[0])
+            for values in attacked:
+                groups[values] += baseline
     return groups
 
 
@@ -215,48 +209,60 @@ def _setting(values: dict[str, str], results: list[Result], measure: Measure) ->
     attacks = sorted(dict.fromkeys(r.attack for r in results), key=lambda a: a != NO_ATTACK)
     real = [attack for attack in attacks if attack != NO_ATTACK] or attacks
     seeds = sorted({r.experiment.seed for r in results if r.attack in real})
-    tuned = _varying(
-        [r for r in results if r.attack in real], (k for k in TUNING if k != "plugins")
-    )
-    texts = {key: _texts([r.pick([key])[0] for r in results]) for key in TUNING}
-    everyone = []
-    for aggregator, own in grouped(results, lambda r: r.experiment.aggregator).items():
-        # A key that has one value for each attack goes with the attack, and is no choice.
-        by_attack = grouped(own, lambda r: r.attack).values()
-        free = [key for key in _varying(own, TUNING) if any(_varying(g, [key]) for g in by_attack)]
-        for runs in grouped(own, lambda r, free=free: r.pick(free)).values():  # type: ignore[misc]
-            keys = [k for k in dict.fromkeys([*tuned, *free]) if not _varying(runs, [k])]
-            tuning = ", ".join(f"{key}={texts[key][runs[0].pick([key])[0]]}" for key in keys)
-            trials = {}
-            for attack, group in grouped(runs, lambda r: r.attack).items():
-                ended = {r.experiment.seed for r in group if r.score is not None}
-                whole = len(ended) == len(group) and (attack not in real or ended >= set(seeds))
-                trials[attack] = Trial(attack, group, whole)
-            everyone.append(Entry(aggregator, tuning, trials))
-    entries = [entry for entry in everyone if entry.trials.keys() & set(real)]
-    # Attackers may also behave, so that counts as an attack wherever all defences met it.
+    all_entries = _entries(results, real, seeds, measure)
+    entries = [entry for entry in all_entries if entry.trials.keys() & set(real)]
+    baselines = [entry for entry in all_entries if entry not in entries]
+    # Attackers may also behave honestly, so that counts as an attack if every defence ran with it.
     clean = [entry.trials.get(NO_ATTACK) for entry in entries]
-    even = all(t and {r.experiment.seed for r in t.results} == set(seeds) for t in clean)
-    counted = attacks if even else real
+    all_ran = all(t and {r.experiment.seed for r in t.results} == set(seeds) for t in clean)
+    counted = attacks if all_ran else real
     for entry in entries:
-        trials = {a: entry.trials.get(a) or Trial(a, [], False) for a in counted}
-        scored = [(t.score, t) for t in trials.values() if t.score is not None]
-        entry.worst = max(scored, key=lambda pair: measure.badness(pair[0]))[1] if scored else None
-        entry.gap = next((trial.gap for trial in trials.values() if not trial.complete), "")
+        trials = [
+            entry.trials.get(attack) or Trial(attack, [], measure, seeds) for attack in counted
+        ]
+        scored = [trial for trial in trials if trial.ended]
+        entry.worst_so_far = max(scored, key=lambda t: measure.badness(t.score or 0), default=None)
+        entry.incomplete = next((trial.incomplete for trial in trials if trial.incomplete), "")
     _sort(entries, measure)
     best = [group[0] for group in grouped(entries, lambda entry: entry.aggregator).values()]
-    _number(best)
-    others = [entry for entry in entries if not any(entry is chosen for chosen in best)]
-    baselines = [entry for entry in everyone if not entry.trials.keys() & set(real)]
+    _assign_ranks(best)
+    others = [entry for entry in entries if entry not in best]
     attacked = any(r.attack != NO_ATTACK and r.experiment.byzantine != 0 for r in results)
     return Setting(values, attacks, counted, seeds, best, others, baselines, attacked)
 
 
+def _entries(
+    results: list[Result], attacks: list[str], seeds: list[int], measure: Measure
+) -> list[Entry]:
+    """Return an entry for each aggregator and tuning. These `attacks` need all the `seeds`."""
+    tuned = _varying([r for r in results if r.attack in attacks], TUNING)
+    tuned = [key for key in tuned if key != "plugins"]
+    texts = {key: _texts([getattr(r.experiment, key) for r in results]) for key in TUNING}
+    entries = []
+    for aggregator, own in grouped(results, lambda r: r.experiment.aggregator).items():
+        # A key that has one value for each attack goes with the attack, and is not tuned.
+        by_attack = grouped(own, lambda r: r.attack).values()
+        free = [key for key in _varying(own, TUNING) if any(_varying(g, [key]) for g in by_attack)]
+        for runs in _by_key(own, free).values():
+            keys = [key for key in dict.fromkeys([*tuned, *free]) if not _varying(runs, [key])]
+            tuning = ", ".join(f"{k}={texts[k][getattr(runs[0].experiment, k)]}" for k in keys)
+            trials = {
+                attack: Trial(attack, group, measure, seeds if attack in attacks else ())
+                for attack, group in grouped(runs, lambda r: r.attack).items()
+            }
+            entries.append(Entry(aggregator, tuning, trials))
+    return entries
+
+
 def _sort(items: list[Entry] | list[Standing], measure: Measure) -> None:
-    items.sort(key=lambda i: (i.score is None, i.so_far is None, measure.badness(i.so_far or 0)))
+    """Put the best first, and the incomplete last."""
+    items.sort(
+        key=lambda item: (item.score_so_far is None, measure.badness(item.score_so_far or 0))
+    )
+    items.sort(key=lambda item: item.score is None)
 
 
-def _number(items: Sequence[Entry | Standing]) -> None:
+def _assign_ranks(items: Sequence[Entry | Standing]) -> None:
     """Equal scores share a rank, and an item without a score has none."""
     scores = [item.score for item in items]
     for item in items:
@@ -268,27 +274,27 @@ def _standings(settings: list[Setting], measure: Measure) -> list[Standing]:
     standings = []
     for aggregator in dict.fromkeys(name for table in tables for name in table):
         standing = Standing(aggregator, [table.get(aggregator) for table in tables])
-        standing.gap = next(
-            (e.gap if e else "not run" for e in standing.entries if not e or e.gap), ""
-        )
+        reasons = (entry.incomplete if entry else "not run" for entry in standing.entries)
+        standing.incomplete = next(filter(None, reasons), "")
         entries = [entry for entry in standing.entries if entry]
-        known = [entry.so_far for entry in entries if entry.so_far is not None]
+        known = [entry.score_so_far for entry in entries if entry.score_so_far is not None]
         if len(known) == len(settings):
-            standing.so_far = measure.across(known)
-        if not standing.gap:
-            standing.score = standing.so_far
+            standing.score_so_far = measure.average(known)
+        if not standing.incomplete:
+            standing.score = standing.score_so_far
             for seed in sorted(set.intersection(*(set(setting.seeds) for setting in settings))):
                 pairs = zip(entries, settings, strict=True)
-                standing.by_seed[seed] = measure.across(
+                standing.by_seed[seed] = measure.average(
                     [_worst_of_seed(e, setting.counted, seed, measure) for e, setting in pairs]
                 )
         standings.append(standing)
     _sort(standings, measure)
-    _number(standings)
+    _assign_ranks(standings)
     return standings
 
 
 def _worst_of_seed(entry: Entry, attacks: list[str], seed: int, measure: Measure) -> float:
-    results = (result for attack in attacks for result in entry.trials[attack].results)
-    scores = (r.score for r in results if r.experiment.seed == seed and r.score is not None)
-    return max(scores, key=measure.badness)
+    runs = (
+        r for attack in attacks for r in entry.trials[attack].ended if r.experiment.seed == seed
+    )
+    return max((measure.of(run.outcome) for run in runs), key=measure.badness)

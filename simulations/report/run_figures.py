@@ -1,45 +1,49 @@
 """One run's figures: its curves, and its clients' labels and weights."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fl_robust.metrics import Metric
 from simulations.report import drawing
-from simulations.report.drawing import AMBER, BLUE, GREY, RED, axes_at, clipped, finite, write_at
+from simulations.report.drawing import AMBER, BLUE, GREY, RED, WIDTH, axes_at, write_at
 from simulations.report.records import Record
+from simulations.report.wording import capitalised, shortened
+from simulations.storage.metrics import GROUPS, STATISTICS
 
-_PANELS = (
-    ("Test accuracy", {"test_accuracy": "all classes", "worst_class_accuracy": "worst class"}),
-    ("Test RMSE", {"test_rmse": ""}),
-    ("Loss", {"train_loss": "train", "test_loss": "test"}),
-    ("Test metric", {"test_metric": ""}),
-    ("Measured κ", {"kappa_mean": "mean", "kappa_max": "largest"}),
-)
 _MOST_NAMES = 40
-WIDTH = 10.0
 
 
-def curves(record: Record) -> Figure:
-    """Draw each score that the run has over its rounds."""
-    metrics = record.metrics
-    panels = [(title, keys) for title, keys in _PANELS if keys.keys() & metrics.keys()]
-    figure = Figure(figsize=(WIDTH, 2.9))
-    if not panels:
+def curves(record: Record, metrics: Mapping[str, Metric]) -> Figure:
+    """Draw each of these metrics that the run has over its rounds. A group shares a panel."""
+    available = {n: m for n, m in {**metrics, **STATISTICS}.items() if n in record.metrics}
+    group_of = {name: (title, names) for title, names in GROUPS.items() for name in names}
+    plots = dict.fromkeys(
+        group_of.get(name, (metric.label, (name,)))
+        for name, metric in available.items()
+        if name in metrics or name in group_of
+    )
+    if not plots:
+        figure = Figure(figsize=(WIDTH, 2.9))
         write_at(figure, 0.3, 0.3, "This run has no scores.", color=GREY)
-    for i, (title, keys) in enumerate(panels):
-        step = WIDTH / max(2, len(panels))
-        axes = axes_at(figure, 0.65 + i * step, 0.3, step - 0.85, 2.1)
-        series = {label: finite(metrics[key]) for key, label in keys.items() if key in metrics}
-        for (label, values), colour in zip(series.items(), drawing.COLOURS, strict=False):
+        return figure
+    columns = drawing.even_columns(len(plots), 3)
+    figure, panels = drawing.panels(len(plots), columns, 0.65, 0.3, 2.1, gaps=(0.85, 0.8))
+    for axes, (title, names) in zip(panels, plots, strict=True):
+        members = [available[name] for name in names if name in available]
+        series = drawing.finite(np.array([record.metrics[metric.name] for metric in members]))
+        for metric, values in zip(members, series, strict=True):
             dots = "." if len(values) < 4 else ""
-            axes.plot(metrics["round"], values, color=colour, label=label, marker=dots)
-        everything = np.concatenate(list(series.values()))
-        drawing.dress(axes, title, everything, share="test_accuracy" in keys)
+            axes.plot(record.metrics["round"], values, label=metric.label, marker=dots)
+        drawing.set_title(axes, capitalised(title))
+        drawing.scale_over_rounds(axes, series, share=members[0].share)
         axes.set_xlabel("round")
-        if any(series):
+        if len(names) > 1:
             axes.legend(loc="best", handlelength=1.2)
     return figure
 
@@ -53,27 +57,21 @@ def clients(record: Record) -> Figure | None:
     figure = Figure(figsize=(WIDTH, height + 1.25))
     left = names_width(record)
     room = WIDTH - left
-    first = None
     if has_labels:
-        first = axes_at(figure, left, 0.3, 0.3 * room, height)
-        draw_labels(first, record)
+        draw_labels(axes_at(figure, left, 0.3, 0.3 * room, height), record)
         left, room = left + 0.3 * room + 0.25, 0.7 * room - 0.25
     if means is not None:
-        over_time = axes_at(figure, left, 0.3, room - 2.1, height)
-        draw_weights(over_time, record, "Weight: darker is more, up to twice an equal share")
-        over_time.set_xlabel("round")
-        first = first or over_time
+        title = "Weight: darker is more, up to twice an equal share"
+        draw_weights(axes_at(figure, left, 0.3, room - 2.1, height), record, title)
         bars = axes_at(figure, WIDTH - 1.85, 0.3, 1.6, height)
-        rows = np.arange(len(means))
         thickness = 0.7 * 72 * height / len(means)
         colours = _colours(record, BLUE) if len(record.clients) == len(means) else BLUE
-        bars.hlines(rows, 0, means, colors=colours, linewidth=thickness)
+        bars.hlines(np.arange(len(means)), 0, means, colors=colours, linewidth=thickness)
         bars.axvline(1 / len(means), color=GREY, linestyle=":", linewidth=1)
         bars.set(ylim=(len(means) - 0.5, -0.5), yticks=[], xlim=(0, None), title="Mean weight")
         bars.set_xticks([0, 1 / len(means)], ["0", f"1/{len(means)}"])
-    assert first is not None
-    name_clients(first, record)
-    write_key(figure, record, height + 1.0)
+    name_clients(figure.axes[0], record)
+    write_legend(figure, record)
     return figure
 
 
@@ -82,10 +80,12 @@ def clients_height(record: Record) -> float:
 
 
 def names_width(record: Record) -> float:
-    return 0.35 + 0.9 * drawing.widest([clipped(max(record.names, key=len, default=""), 24)])
+    return 0.35 + 0.9 * drawing.widest([shortened(max(record.names, key=len, default=""), 24)])
 
 
-def write_key(figure: Figure, record: Record, top: float) -> None:
+def write_legend(figure: Figure, record: Record) -> None:
+    """Explain the colours of the clients' names, at the foot of the figure."""
+    top = figure.get_figheight() - 0.25
     if record.byzantine.any():
         write_at(figure, 0.2, top, "■ Byzantine", color=RED)
     if record.minority.any():
@@ -96,34 +96,24 @@ def write_key(figure: Figure, record: Record, top: float) -> None:
 def name_clients(axes: Axes, record: Record) -> None:
     names, colours = record.names, _colours(record, GREY)
     rows = range(0, len(names), math.ceil(len(names) / _MOST_NAMES))
-    for row in rows:  # plain text costs a third of what a tick does
-        axes.text(
-            -0.02,
-            row,
-            clipped(names[row], 24),
-            transform=axes.get_yaxis_transform(),
-            color=colours[row],
-            fontsize=8,
-            ha="right",
-            va="center",
-        )
+    place: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "center"}
+    for row in rows:  # plain text is three times as fast as a tick
+        axes.text(-0.02, row, shortened(names[row], 24), color=colours[row], fontsize=8, **place)
 
 
 def draw_labels(axes: Axes, record: Record) -> None:
     names, shares = record.labels
     axes.imshow(shares, cmap="Greys", vmin=0, aspect="auto", interpolation="nearest")
     columns = range(0, len(names), math.ceil(len(names) / 12))
-    texts = [clipped(names[column], 11) for column in columns]
+    texts = [shortened(names[column], 11) for column in columns]
     slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(columns, texts, fontsize=8, **slanted if max(map(len, texts)) > 2 else {})
     axes.set(yticks=[], title="Share of each label")
     _mark_byzantine(axes, record)
 
 
-def draw_weights(axes: Axes, record: Record, title: str) -> None:
-    """Honest clients are blue and Byzantine ones red."""
-    from matplotlib import colormaps
-
+def draw_weights(axes: Axes, record: Record, *title: str) -> None:
+    """Draw the weights over the rounds: honest clients in blue, and Byzantine ones in red."""
     rounds, weights = record.weights
     count = weights.shape[1]
     moments = np.linspace(0, rounds[-1], 401)[1:]
@@ -134,7 +124,8 @@ def draw_weights(axes: Axes, record: Record, title: str) -> None:
     extent = (0, rounds[-1], count - 0.5, -0.5)
     axes.imshow(picture, aspect="auto", interpolation="nearest", extent=extent)
     axes.locator_params(axis="x", nbins=4, integer=True)
-    axes.set(yticks=[], title=title)
+    axes.set(yticks=[], xlabel="round")
+    drawing.set_title(axes, *title)
     _mark_byzantine(axes, record)
 
 

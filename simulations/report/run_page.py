@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from fl_robust.errors import InputError
+from fl_robust.metrics import Metric
 from simulations.report import drawing, run_figures
-from simulations.report.measures import MEASURES
-from simulations.report.page import percent, render
-from simulations.report.ranking import NO_ATTACK, brief, grouped
+from simulations.report.page import render
+from simulations.report.ranking import grouped
 from simulations.report.records import Record
-from simulations.report.verdict import count
+from simulations.report.tables import MINORITY_LOSS
+from simulations.report.wording import NO_ATTACK, capitalised, count, value_text
 from simulations.storage.files import write_text
+from simulations.storage.metrics import COUNTS, DECLARED, STATISTICS, format_value, metrics_of
 from simulations.storage.run_folder import RunFolder
 from simulations.storage.sweep_folder import FIGURES, REPORT
 
@@ -21,15 +23,15 @@ _PAGE = """{% extends "frame" %}{% block body %}{% import "parts" as parts %}
 <h1>{{ title }}</h1>
 {% for alert in alerts %}<p class="alert">{{ alert }}</p>{% endfor %}
 <div class="tiles">
-{% for label, value in tiles.items() %}
+{% for label, value in tiles %}
 <div><b>{{ value }}</b><span class="quiet">{{ label }}</span></div>
 {% endfor %}
 </div>
 {{ parts.picture(curves, "The scores over the rounds") }}
 {% if clients %}
-<h2>Who was heard</h2>
-<p class="quiet">A client's weight is its share of the aggregate. The minority's loss is measured
-against equal shares for the honest clients alone.</p>
+<h2>Client weights</h2>
+<p class="quiet">A client's weight is its share of the aggregate. The honest minority's loss or gain
+compares its weight with what it would have if the honest clients shared all the weight equally.</p>
 {{ parts.picture(clients, "Each client's labels, and its weight over the rounds") }}
 {% endif %}
 <h2>Missing and refused replies</h2>
@@ -50,76 +52,81 @@ def write_run_report(path: Path, *, figures: bool = False) -> None:
     summary, experiment = folder.summary(), folder.experiment()
     if summary is None:
         raise InputError(f"{path} holds no run.")
-    if summary["status"] == "unfinished":  # any figures in it are those of an earlier sitting
+    metrics = metrics_of(summary)
+    if summary["status"] == "unfinished":  # any scores in it are from before the run was resumed
         summary = {"status": "unfinished"}
-    figures = figures or (path / FIGURES / "curves.pdf").exists()  # so that none goes stale
+    figures = figures or (path / FIGURES / "curves.pdf").exists()  # keep earlier ones up to date
 
     def files(name: str) -> tuple[Path, ...]:
-        return drawing.both(path / FIGURES, name) if figures else ()
+        return drawing.png_and_pdf(path / FIGURES, name) if figures else ()
 
     if figures:
         (path / FIGURES).mkdir(exist_ok=True)
     with drawing.style():
-        curves = drawing.embed(run_figures.curves(record), path / "curves.png", *files("curves"))
-        clients = run_figures.clients(record)
-        clients_url = clients and drawing.embed(clients, *files("clients"))
+        figure = run_figures.curves(record, metrics)
+        curves = drawing.save(figure, path / "curves.png", *files("curves"))
+        clients = drawing.save(run_figures.clients(record), *files("clients"))
     attackers, incidents = int(record.byzantine.sum()), _incidents(record)
     attacked = attackers and experiment.attack != NO_ATTACK
     facts = [
-        brief(experiment.data),
-        brief(experiment.model),
+        value_text(experiment.data),
+        value_text(experiment.model),
         count(len(record.clients), "client") + f", {attackers} Byzantine" * bool(attackers),
         f"partition {experiment.partition}",
         count(summary.get("rounds", experiment.rounds), "round"),
         f"seed {experiment.seed}",
     ]
-    versions = summary.get("versions", {})
+    details = summary | summary.get("versions", {}) | {DECLARED: None}
     page = render(
         _PAGE,
         title=experiment.aggregator + (f" against {experiment.attack}" if attacked else ""),
         facts=" · ".join(facts),
-        alerts=_alerts(summary),
+        alerts=_alerts(summary, experiment.rounds),
         tiles=_tiles(summary, record),
         curves=curves,
-        clients=clients_url,
+        clients=clients,
         incidents=incidents[:_MOST_INCIDENTS],
         more=len(incidents[_MOST_INCIDENTS:]),
-        # A page gets passed on, so it names files without their folders, and no cluster.
-        keys=[(k, brief(v)) for k, v in experiment.values().items() if k != "ray_address"],
-        summary=[(k, v) for k, v in (summary | versions).items() if not isinstance(v, dict | None)],
+        # People share this page, so it leaves out folders' paths and the cluster's address.
+        keys=[(k, value_text(v)) for k, v in experiment.values().items() if k != "ray_address"],
+        summary=[(k, v) for k, v in details.items() if not isinstance(v, dict | None)],
     )
     write_text(path / REPORT, page)
 
 
-def _alerts(summary: dict[str, Any]) -> list[str]:
-    alerts = {
-        "This run is unfinished. The figures show it so far.": summary["status"] == "unfinished",
-        f"The model diverged after {count(summary.get('rounds', 0), 'round')}.": summary["status"]
-        == "diverged",
-        "No robustness guarantee holds for this run.": summary.get("guaranteed") is False,
+def _alerts(summary: dict[str, Any], planned_rounds: int) -> list[str]:
+    rounds = count(summary.get("rounds", 0), "round")
+    by_status = {
+        "unfinished": "This run is unfinished. The figures show it so far.",
+        "diverged": f"The model diverged after {rounds}.",
+        "stopped": f"An on_round callback stopped this run after {rounds} of {planned_rounds:,}. "
+        "The scores are those of its model at that point. Run it again to continue.",
     }
-    for key, what in (
-        ("rounds_over_f", "held more than f attackers"),
-        ("padded_rounds", "had too few replies for the rule"),
-        ("skipped_rounds", "skipped"),
-    ):
-        alerts[f"{count(summary.get(key) or 0, 'round')} {what}."] = bool(summary.get(key))
-    return [text for text, applies in alerts.items() if applies]
+    alerts = [by_status[summary["status"]]] if summary["status"] in by_status else []
+    if summary.get("guaranteed") is False:
+        alerts.append("No robustness guarantee holds for this run.")
+    return alerts + [
+        f"{capitalised(metric.label)}: {format_value(metric, summary[name])}."
+        for name, metric in COUNTS.items()
+        if summary.get(name) and name != "refused_replies"  # those have a tile and a section
+    ]
 
 
-def _tiles(summary: dict[str, Any], record: Record) -> dict[str, str]:
-    scores = (m for m in MEASURES.values() if m.key != "test_loss")
-    tiles = {measure.label: measure.text(summary.get(measure.key)) for measure in scores}
+def _tiles(summary: dict[str, Any], record: Record) -> list[tuple[str, str]]:
+    """Return the label and the text of each figure at the top of the page."""
+
+    def tile(metric: Metric, note: str = "") -> tuple[str, str]:
+        return metric.label + note, format_value(metric, summary.get(metric.name))
+
+    tiles = [tile(metric) for metric in metrics_of(summary).values()]
     if record.byzantine.any():
-        share = f"attackers' weight; they are {record.byzantine.mean():.0%} of the clients"
-        tiles[share] = percent(summary.get("byzantine_weight"))
+        note = f"; they are {record.byzantine.mean():.0%} of the clients"
+        tiles.append(tile(STATISTICS["byzantine_weight"], note))
     if (lost := record.minority_loss) is not None:
-        tiles[f"weight {'gained' if lost < 0 else 'lost'} by the honest minority"] = percent(
-            abs(lost)
-        )
-    if summary.get("refused_replies") is not None:
-        tiles["refused replies"] = f"{summary['refused_replies']:,}"
-    return {label: text for label, text in tiles.items() if text}
+        label = f"weight {'gained' if lost < 0 else 'lost'} by the honest minority"
+        tiles.append((label, format_value(MINORITY_LOSS, abs(lost))))
+    tiles.append(tile(STATISTICS["refused_replies"]))
+    return [(label, text) for label, text in tiles if text]
 
 
 def _incidents(record: Record) -> list[list[Any]]:
@@ -129,8 +136,6 @@ def _incidents(record: Record) -> list[list[Any]]:
     rows = []
     for (client, kind, refused), group in sorted(groups.items(), key=lambda item: -len(item[1])):
         rounds = " to ".join(dict.fromkeys((group[0]["round"], group[-1]["round"])))
-        verdict = "yes" if refused == "1" else "no"
-        rows.append(
-            [names.get(client, client), kind, verdict, len(group), rounds, group[0]["reason"]]
-        )
+        name, refused = names.get(client, client), "yes" if refused == "1" else "no"
+        rows.append([name, kind, refused, len(group), rounds, group[0]["reason"]])
     return rows

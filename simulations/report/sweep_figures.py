@@ -3,6 +3,7 @@
 import math
 import textwrap
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,22 +11,22 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
 from simulations.report import drawing, run_figures
-from simulations.report.drawing import CHARACTER, GREY, INK, axes_at, clipped, write_at
+from simulations.report.drawing import COLOURS, GREY, INK, PALE, WIDTH, axes_at, write_at
 from simulations.report.measures import Measure
 from simulations.report.ranking import Setting, Trial
-from simulations.report.run_figures import WIDTH
-from simulations.report.tables import HeatMap, Records, attack_name
+from simulations.report.tables import HeatMap
+from simulations.report.wording import attack_name, shortened
 
 _DASHES = ("-", "--", ":", "-.")
 
 
 def heat_map(table: HeatMap) -> Figure:
     """Draw the table as the page shows it."""
-    labels = [clipped(line.label, 60) for line in table.lines]
-    heads = [textwrap.wrap(clipped(column, 90), 17) for column in table.columns]
+    labels = [shortened(row.label, 60) for row in table.rows]
+    heads = [textwrap.wrap(shortened(column, 90), 17) for column in table.columns]
     left, top = 0.6 + drawing.widest(labels), 0.55 + 0.15 * max(map(len, heads))
     across, down = 1.2 * len(heads), 0.42 * len(labels)
-    title = clipped(table.title, 150)
+    title = shortened(table.title, 150)
     figure = Figure(
         figsize=(max(left + across + 0.15, 0.3 + 1.3 * drawing.widest([title])), top + down + 0.15)
     )
@@ -36,127 +37,111 @@ def heat_map(table: HeatMap) -> Figure:
     for x, head in enumerate(heads):
         axes.text(x + 0.5, -0.12, "\n".join(head), ha="center", va="bottom", color=GREY, size=8.5)
     goodness = table.goodness()
-    for y, (line, label) in enumerate(zip(table.lines, labels, strict=True)):
-        axes.text((0.15 - left) / 1.2, y + 0.5, str(line.rank or ""), va="center", color=GREY)
+    for y, (row, label) in enumerate(zip(table.rows, labels, strict=True)):
+        axes.text((0.15 - left) / 1.2, y + 0.5, str(row.rank or ""), va="center", color=GREY)
         axes.text((0.42 - left) / 1.2, y + 0.5, label, va="center")
-        for x, box in enumerate(line.boxes):
-            colour = "#f2f4f7" if box.value is None else drawing.GOODNESS(goodness(box.value))
+        for x, box in enumerate(row.boxes):
+            colour = PALE if box.value is None else drawing.BAD_TO_GOOD(goodness(box.value))
             size = (0.9 if x == 0 else 0.97, 0.92)
             edge = INK if box.marked else "none"
             axes.add_artist(Rectangle((x + 0.015, y + 0.04), *size, fc=colour, ec=edge, lw=0.9))
             middle, shift = x + size[0] / 2, 0.17 * bool(box.text and box.note)
             weight = "bold" if x == 0 else "normal"
             axes.text(middle, y + 0.52 - shift, box.text, ha="center", va="center", weight=weight)
-            note = clipped(box.note, 20)
+            note = shortened(box.note, 20)
             axes.text(middle, y + 0.54 + shift, note, ha="center", va="center", size=7, alpha=0.75)
     return figure
 
 
-def curves(setting: Setting, measure: Measure, records: Records, order: list[str]) -> Figure | None:
-    """Draw a panel for each attack. A line is the mean, and its band the range, over the seeds."""
+def curves(setting: Setting, measure: Measure, order: list[str]) -> Figure | None:
+    """Draw a panel for each attack. An aggregator's place in `order` decides its colour."""
     entries = setting.entries + setting.baselines
     bands = {
         (attack, i): band
         for i, entry in enumerate(entries)
         for attack, trial in entry.trials.items()
-        if (band := _band(trial, measure, records)) is not None
+        if (band := _band(trial, measure)) is not None
     }
     if not bands:
         return None
     attacks = [attack for attack in setting.attacks if any(key[0] == attack for key in bands)]
-    styles = {}
+    styles: dict[int, dict[str, Any]] = {}
     for i in sorted({i for _, i in bands}):
-        dash, colour = divmod(order.index(entries[i].aggregator), len(drawing.COLOURS))
-        styles[i] = {"color": drawing.COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
+        dash, colour = divmod(order.index(entries[i].aggregator), len(COLOURS))
+        styles[i] = {"color": COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
         if i >= len(setting.entries):
             styles[i] = {"color": INK, "linestyle": _DASHES[(1 + i - len(setting.entries)) % 4]}
-    labels = [clipped(entries[i].label, 60) for i in styles]
+    labels = [shortened(entries[i].label, 60) for i in styles]
     per_line = max(1, int(WIDTH / (0.7 + drawing.widest(labels))))
     top = 0.5 + 0.2 * math.ceil(len(labels) / per_line)
-    rows, columns = _grid(len(attacks), 4)
-    step, tall = (WIDTH - 0.3) / max(2, columns), 2.4 if columns > 2 else 3.0
-    figure = Figure(figsize=(WIDTH, top + rows * tall - 0.1))
-    handles = [Line2D([], [], **style) for style in styles.values()]  # type: ignore[arg-type]
+    columns = drawing.even_columns(len(attacks), 4)
+    height = 1.75 if columns > 2 else 2.35
+    figure, panels = drawing.panels(len(attacks), columns, 0.75, top, height, gaps=(0.7, 0.65))
+    handles = [Line2D([], [], **style) for style in styles.values()]
     figure.legend(handles, labels, loc="upper left", ncols=per_line)
     limits = _limits(list(bands.values()))
     last = max(band[0, -1] for band in bands.values())
-    for panel, attack in enumerate(attacks):
-        row, column = divmod(panel, columns)
-        axes = axes_at(figure, 0.75 + column * step, top + row * tall, step - 0.7, tall - 0.65)
+    for panel, (axes, attack) in enumerate(zip(panels, attacks, strict=True)):
         for i in reversed(styles):
             if (attack, i) in bands:
-                rounds, low, middle, high = bands[attack, i]
-                axes.plot(rounds, middle, linewidth=1.5, **styles[i])  # type: ignore[arg-type]
-                if len(setting.seeds) > 1:
-                    axes.fill_between(rounds, low, high, color=styles[i]["color"], alpha=0.13, lw=0)
-        title = clipped(attack_name(attack), int((step - 0.3) / CHARACTER))
-        drawing.dress(axes, title, limits, share=measure.share)
+                drawing.band(axes, *bands[attack, i], **styles[i])
+        drawing.set_title(axes, attack_name(attack))
+        drawing.scale_over_rounds(axes, limits, share=measure.share)
         axes.set_xlim(0, max(1, last))
         if not measure.share and limits[0] < limits[1]:
             axes.set_ylim(*limits)
-        axes.set_ylabel(measure.label * (column == 0))
+        axes.set_ylabel(shortened(measure.label, 32) * (panel % columns == 0))
         axes.set_xlabel("round" * (panel + columns >= len(attacks)))
     return figure
 
 
-def _grid(panels: int, most: int) -> tuple[int, int]:
-    rows = math.ceil(panels / most)
-    return rows, math.ceil(panels / rows)
-
-
 def _limits(bands: list[np.ndarray]) -> np.ndarray:
-    """Runs that blow up leave the plot, so that they do not flatten the others."""
-    tame = [band for band in bands if np.all(band[1:] <= 10 * abs(band[3, 0]))]
-    values = np.concatenate([band[1:].ravel() for band in tame or bands])
+    """Return the y limits. Curves that blow up are ignored, so as not to flatten the others."""
+    stable = [band for band in bands if np.all(band[1:] <= 10 * abs(band[3, 0]))]
+    values = np.concatenate([band[1:].ravel() for band in stable or bands])
     known = values[np.isfinite(values)]
     low, high = (known.min(), known.max()) if len(known) else (0.0, 1.0)
     return np.array([low - 0.05 * abs(low), high + 0.05 * abs(high)])
 
 
-def _band(trial: Trial, measure: Measure, records: Records) -> np.ndarray | None:
-    """Return rounds, lows, means and highs. A line ends where its first seed does."""
-    tables = [records(result).metrics for result in trial.ended]
-    tables = [table for table in tables if measure.key in table]
+def _band(trial: Trial, measure: Measure) -> np.ndarray | None:
+    """Return rounds, lows, means and highs. They stop where the shortest run does."""
+    tables = [run.record.metrics for run in trial.ended if measure.name in run.record.metrics]
     if not tables:
         return None
     rounds = reduce(np.intersect1d, (table["round"] for table in tables))
     values = drawing.finite(
-        np.array([t[measure.key][np.searchsorted(t["round"], rounds)] for t in tables])
+        np.array([t[measure.name][np.searchsorted(t["round"], rounds)] for t in tables])
     )
     return np.stack([rounds, values.min(0), values.mean(0), values.max(0)]) if len(rounds) else None
 
 
-def weights(setting: Setting, records: Records) -> Figure | None:
+def weights(setting: Setting) -> Figure | None:
     """Draw the clients' labels, and their weights in each defence under its worst attack."""
-    seed, shown = setting.seeds[0], []
+    shown = []
     for entry in setting.entries:
-        # Without attackers the data is split among more clients, so the rows would not match.
-        trials = [t for t in (entry.worst, *entry.trials.values()) if t and t.ended]
-        runs = [(t, r) for t in trials for r in t.ended if r.experiment.seed == seed]
-        runs.sort(key=lambda pair: not records(pair[1]).byzantine.any())
-        if runs and records(runs[0][1]).mean_weights is not None:
-            shown.append((entry, runs[0][0].attack, records(runs[0][1])))
+        trials = filter(None, (entry.worst_so_far, *entry.trials.values()))
+        runs = [run for t in trials for run in t.ended if run.experiment.seed == setting.seeds[0]]
+        # Prefer a run with attackers. Without them, the data is split among more clients.
+        run = next((run for run in runs if run.record.byzantine.any()), runs[0] if runs else None)
+        if run and run.record.mean_weights is not None:
+            shown.append(run)
     if not shown:
         return None
-    first = shown[0][2]
-    shown = [item for item in shown if item[2].clients == first.clients]
+    first = shown[0].record
+    shown = [run for run in shown if run.record.clients == first.clients]
     has_labels = bool(first.labels[1].any())
-    rows, columns = _grid(len(shown) + has_labels, 5)
+    count = len(shown) + has_labels
+    columns = drawing.even_columns(count, 5)
     left, height = run_figures.names_width(first), run_figures.clients_height(first)
-    step, tall = (WIDTH - left) / max(2, columns), height + 1.1
-    figure = Figure(figsize=(WIDTH, rows * tall + 0.3))
-    for panel in range(len(shown) + has_labels):
-        row, column = divmod(panel, columns)
-        axes = axes_at(figure, left + column * step, 0.45 + row * tall, step - 0.25, height)
-        if panel < has_labels:
-            run_figures.draw_labels(axes, first)
-        else:
-            entry, attack, record = shown[panel - has_labels]
-            room = int(step / CHARACTER)
-            title = f"{clipped(entry.aggregator, room)}\n{clipped(attack_name(attack), room)}"
-            run_figures.draw_weights(axes, record, title)
-            axes.set_xlabel("round")
-        if column == 0:
-            run_figures.name_clients(axes, first)
-    run_figures.write_key(figure, first, rows * tall + 0.05)
+    figure, panels = drawing.panels(count, columns, left, 0.45, height, gaps=(0.25, 1.1))
+    if has_labels:
+        run_figures.draw_labels(panels[0], first)
+    for axes, run in zip(panels[has_labels:], shown, strict=True):
+        run_figures.draw_weights(
+            axes, run.record, run.experiment.aggregator, attack_name(run.attack)
+        )
+    for axes in panels[::columns]:
+        run_figures.name_clients(axes, first)
+    run_figures.write_legend(figure, first)
     return figure

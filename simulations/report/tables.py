@@ -5,12 +5,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from simulations.report.measures import MEASURES, Measure, mean
-from simulations.report.ranking import NO_ATTACK, Entry, Result, Setting, Study, Trial
-from simulations.report.records import Record
+from fl_robust.metrics import Metric
+from simulations.report.measures import Measure, mean, measures_of
+from simulations.report.ranking import Entry, Setting, Study, Trial
+from simulations.report.wording import attack_name, capitalised
 from simulations.storage.files import csv_text
+from simulations.storage.metrics import METRICS, STATISTICS
 
-Records = Callable[[Result], Record]
+WORST_CLASS = measures_of(METRICS.values())["worst_class_accuracy"]
+MINORITY_LOSS = Metric("minority_weight_lost", "minority's weight lost", share=True)
+SIDE_EFFECTS = (
+    WORST_CLASS,
+    STATISTICS["byzantine_weight"],
+    MINORITY_LOSS,
+    STATISTICS["refused_replies"],
+    STATISTICS["seconds_per_round"],
+)
+"""What the page and `settings.csv` give for each defence under its worst attack."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Line:
+class Row:
     rank: int | None
     label: str
     boxes: list[Box]
@@ -32,47 +43,46 @@ class Line:
 
 @dataclass(frozen=True)
 class HeatMap:
-    """Defences down the side, and their result in the first column."""
+    """A row for each defence, with its overall result in the first column."""
 
     title: str
     columns: list[str]
-    lines: list[Line]
+    rows: list[Row]
     measure: Measure
 
     def goodness(self) -> Callable[[float], float]:
-        """Return a scale on which the best is 1, and half its accuracy 0.
+        """Return the colour scale, on which 1 is the best value in the table.
 
-        Errors span many decades, so theirs goes by their order.
+        A share is at 0 if it is half as good as the best. Errors span many orders of magnitude,
+        so they are coloured by their order.
         """
-        if self.measure.share:
-            values = [b.value for line in self.lines for b in line.boxes if b.value is not None]
-            best = max(values, default=0) or 1
-            return lambda value: max(0.0, 2 * value / best - 1)
-        bad = self.measure.badness
-        order = sorted({bad(b.value) for n in self.lines for b in n.boxes if b.value is not None})
+        measure, bad = self.measure, self.measure.badness
+        values = {box.value for row in self.rows for box in row.boxes if box.value is not None}
+        if measure.share:
+            best = max((abs(value - measure.worst_possible) for value in values), default=0) or 1
+            return lambda value: max(0.0, 2 * abs(value - measure.worst_possible) / best - 1)
+        order = sorted(values, key=bad)
         return lambda value: (
-            1 - order.index(bad(value)) / max(1, len(order) - 1) if math.isfinite(value) else 0
+            1 - order.index(value) / max(1, len(order) - 1) if math.isfinite(value) else 0
         )
-
-
-def attack_name(attack: str) -> str:
-    return "no attack" if attack == NO_ATTACK else attack
 
 
 def by_attack(setting: Setting, measure: Measure, entries: list[Entry]) -> HeatMap:
     """Return each entry's worst case, and its score against each attack."""
-    lines = []
+    rows = []
     for entry in entries:
         boxes = [_worst_box(entry, measure)]
         for attack in setting.attacks:
             trial = entry.trials.get(attack)
             if trial is None:
-                boxes.append(Box(note="not run" * bool(entry.gap and attack in setting.counted)))
+                boxes.append(
+                    Box(note="not run" * bool(entry.incomplete and attack in setting.counted))
+                )
             else:
-                boxes.append(_trial_box(trial, measure, trial is entry.worst))
-        lines.append(Line(entry.rank, entry.label, boxes))
-    title = measure.label.capitalize() + f": {setting.label}" * bool(setting.label)
-    return HeatMap(title, ["worst case", *map(attack_name, setting.attacks)], lines, measure)
+                boxes.append(_trial_box(trial, measure, trial is entry.worst_so_far))
+        rows.append(Row(entry.rank, entry.label, boxes))
+    title = capitalised(measure.label) + f": {setting.label}" * bool(setting.label)
+    return HeatMap(title, ["worst case", *map(attack_name, setting.attacks)], rows, measure)
 
 
 def overview(study: Study) -> HeatMap:
@@ -80,92 +90,85 @@ def overview(study: Study) -> HeatMap:
     measure, settings = study.measure, study.compared
     if len(settings) == 1:
         return by_attack(settings[0], measure, settings[0].entries + settings[0].baselines)
-    lines = []
+    rows = []
     for standing in study.standings:
-        boxes = [Box(measure.text(standing.score), standing.score, standing.gap)]
+        boxes = [Box(measure.text(standing.score), standing.score, standing.incomplete)]
         for entry in standing.entries:
             boxes.append(_worst_box(entry, measure, named=True) if entry else Box(note="not run"))
-        lines.append(Line(standing.rank, standing.aggregator, boxes))
+        rows.append(Row(standing.rank, standing.aggregator, boxes))
     columns = ["average", *(setting.label for setting in settings)]
-    return HeatMap(f"Worst-case {measure.label} over the attacks", columns, lines, measure)
+    return HeatMap(f"Worst-case {measure.label} over the attacks", columns, rows, measure)
 
 
 def _worst_box(entry: Entry, measure: Measure, named: bool = False) -> Box:
-    if entry.gap or entry.worst is None:
-        return Box(note=entry.gap or "baseline")
-    note = attack_name(entry.worst.attack) if named else _spread(entry.worst, measure)
+    if entry.worst is None:
+        return Box(note=entry.incomplete or "baseline")
+    note = attack_name(entry.worst.attack) if named else _deviation_note(entry.worst, measure)
     return Box(measure.text(entry.score), entry.score, note)
 
 
 def _trial_box(trial: Trial, measure: Measure, worst: bool) -> Box:
     if trial.score is None:
-        return Box(note=trial.gap)
-    if not trial.complete:
-        return Box(measure.text(trial.score), None, f"some {trial.gap}")
-    return Box(measure.text(trial.score), trial.score, _spread(trial, measure), worst)
+        return Box(note=trial.incomplete)
+    if trial.incomplete:
+        return Box(measure.text(trial.score), None, f"some {trial.incomplete}")
+    return Box(measure.text(trial.score), trial.score, _deviation_note(trial, measure), worst)
 
 
-def _spread(trial: Trial, measure: Measure) -> str:
+def _deviation_note(trial: Trial, measure: Measure) -> str:
     if trial.diverged:
         return f"{trial.diverged} of {len(trial.results)}" + " diverged" * measure.share
-    return "" if trial.spread is None else f"± {measure.gap(trial.spread)}"
+    if trial.deviation is None:
+        return ""
+    return f"± {100 * trial.deviation:.1f}" if measure.share else f"± {trial.deviation:.2g}"
 
 
-def side_effects(entry: Entry, records: Records) -> dict[str, Any]:
-    """Return what else a defence did under its worst attack, as means over the seeds."""
-    runs = entry.worst.ended if entry.worst and not entry.gap else []
-
-    def average(values: list[float | None]) -> float | None:
-        known = [value for value in values if value is not None]
-        return mean(known) if known else None
-
-    classified = [r for r in runs if r.outcome.get("worst_class_accuracy") is not None]
-    worst_class = MEASURES["worst_class_accuracy"]
-    return {
-        "worst_class_accuracy": average([worst_class.of(r.outcome) for r in classified]),
-        "byzantine_weight": average([r.outcome.get("byzantine_weight") for r in runs]),
-        "minority_weight_lost": average([records(r).minority_loss for r in runs]),
-        "refused_replies": average([r.outcome.get("refused_replies") for r in runs]),
-        "seconds_per_round": average([r.outcome.get("seconds_per_round") for r in runs]),
-        "guaranteed": all(r.outcome.get("guaranteed") for r in runs) if runs else None,
-    }
+def side_effects(entry: Entry) -> dict[str, Any]:
+    """Return the `SIDE_EFFECTS`, as means over the seeds, and whether a guarantee held in all."""
+    runs = entry.worst.ended if entry.worst else []
+    values = {m.name: [run.outcome.get(m.name) for run in runs] for m in SIDE_EFFECTS}
+    values[MINORITY_LOSS.name] = [run.record.minority_loss for run in runs]
+    values[WORST_CLASS.name] = [
+        WORST_CLASS.of(run.outcome) for run in runs if WORST_CLASS.recorded_in(run.outcome)
+    ]
+    known = {name: [v for v in seeds if v is not None] for name, seeds in values.items()}
+    means = {name: mean(seeds) if seeds else None for name, seeds in known.items()}
+    return means | {"guaranteed": all(r.outcome.get("guaranteed") for r in runs) if runs else None}
 
 
-def ranking_csv(study: Study, records: Records) -> str:
+def ranking_csv(study: Study) -> str:
     """Return a row for each defence, the best first."""
     if len(study.compared) == 1:
-        return settings_csv(study.compared, study.measure, records)
+        return settings_csv(study.compared, study.measure)
     rows: list[list[Any]] = [["rank", "aggregator", "score", "worst_case", "incomplete"]]
     rows[0] += [setting.label for setting in study.compared]
     for s in study.standings:
         scores = [entry.score if entry else None for entry in s.entries]
-        rows.append([s.rank, s.aggregator, study.measure.key, s.score, s.gap, *scores])
+        rows.append([s.rank, s.aggregator, study.measure.name, s.score, s.incomplete, *scores])
     return csv_text(rows)
 
 
-def settings_csv(settings: list[Setting], measure: Measure, records: Records) -> str:
+def settings_csv(settings: list[Setting], measure: Measure) -> str:
     """Return a row for each defence in each setting."""
     rows = []
     for setting in settings:
         for entry in setting.entries:
-            worst = None if entry.gap else entry.worst
-            clean = entry.trials.get(NO_ATTACK)
             rows.append(
                 setting.values
                 | {
                     "rank": entry.rank,
                     "aggregator": entry.aggregator,
                     "tuning": entry.tuning,
-                    "score": measure.key,
+                    "score": measure.name,
                     "worst_case": entry.score,
-                    "std": worst and worst.spread,
-                    "worst_attack": worst and worst.attack,
-                    "no_attack": clean.score if clean and clean.complete else None,
+                    "std": entry.worst and entry.worst.deviation,
+                    "worst_attack": entry.worst and entry.worst.attack,
+                    "no_attack": entry.score_without_attack,
                     "seeds": len(setting.seeds),
                     "diverged": sum(trial.diverged for trial in entry.trials.values()),
-                    "incomplete": entry.gap,
+                    "incomplete": entry.incomplete,
                 }
-                | side_effects(entry, records)
+                | side_effects(entry)
             )
     return csv_text([rows[0], *(row.values() for row in rows)])
 
@@ -195,15 +198,16 @@ def latex_table(table: HeatMap) -> str:
         words = [box.text] if plain else [box.text, box.note]
         return latex_text(" ".join(words))
 
-    rows = [" & ".join(map(latex_text, ["Rank", "Defence", *table.columns])) + r" \\", r"\midrule"]
-    for line in table.lines:
-        cells = [str(line.rank or "--"), latex_text(line.label), *map(cell, line.boxes)]
-        if line.rank == 1:
-            cells[2] = rf"\textbf{{{cells[2]}}}"
-        rows.append(" & ".join(cells) + r" \\")
-    head = [
+    lines = [
         f"% {latex_text(table.title)}. Needs the booktabs package.",
         rf"\begin{{tabular}}{{rl{'r' * len(table.columns)}}}",
         r"\toprule",
+        " & ".join(map(latex_text, ["Rank", "Defence", *table.columns])) + r" \\",
+        r"\midrule",
     ]
-    return "\n".join([*head, *rows, r"\bottomrule", r"\end{tabular}", ""])
+    for row in table.rows:
+        cells = [str(row.rank or "--"), latex_text(row.label), *map(cell, row.boxes)]
+        if row.rank == 1:
+            cells[2] = rf"\textbf{{{cells[2]}}}"
+        lines.append(" & ".join(cells) + r" \\")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])

@@ -1,13 +1,11 @@
-"""A study's answer in words, with whatever should temper it."""
+"""A sweep's result in words, with its caveats."""
 
 from collections import Counter
 
 from simulations.report.measures import mean
-from simulations.report.ranking import NO_ATTACK, Standing, Study
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+from simulations.report.ranking import Standing, Study
+from simulations.report.tables import WORST_CLASS
+from simulations.report.wording import NO_ATTACK, attack_name, count
 
 
 def verdict(study: Study) -> tuple[str, list[str]]:
@@ -17,7 +15,7 @@ def verdict(study: Study) -> tuple[str, list[str]]:
     if not ranked:
         return "No defence can be ranked", [_why_none(study), *_caveats(study)]
     best, score = ranked[0], ranked[0].score
-    if score == measure.floor:
+    if score == measure.worst_possible:
         return "No defence held", [
             f"The worst case of every ranked defence is: {measure.text(score)}.",
             *_caveats(study),
@@ -59,9 +57,11 @@ def _result(study: Study, best: Standing) -> str:
     among = (
         f", its worst result against {count(tried, 'attack')}" if len(setting.counted) > 1 else ""
     )
-    line = f"{entry.label} has a {measure.label} of {measure.text(best.score)} {under}{among}."
-    if measure.key == "test_accuracy" and entry.worst:
-        classes = [result.outcome.get("worst_class_accuracy") for result in entry.worst.ended]
+    article = "an" if measure.label.startswith(tuple("aeiou")) else "a"
+    line = f"{entry.label} has {article} {measure.label} of {measure.text(best.score)} "
+    line += f"{under}{among}."
+    if measure.name == "test_accuracy" and entry.worst:
+        classes = [result.outcome.get(WORST_CLASS.name) for result in entry.worst.ended]
         if len(known := [accuracy for accuracy in classes if accuracy is not None]) == len(classes):
             line += f" Its worst class then has {measure.text(mean(known))}."
     return line
@@ -80,23 +80,34 @@ def _lead(study: Study, best: Standing, second: Standing) -> str:
 
 def _why_none(study: Study) -> str:
     if any(entry.rank for setting in study.settings for entry in setting.entries):
-        return "None has all its runs in every setting. Each setting has its own ranking."
-    return "None has all its runs, and the one that is missing might be its worst."
+        return "No defence has all its runs in every setting. See each setting's own ranking."
+    return "Every defence lacks some run, and that run might be its worst case."
 
 
 def _caveats(study: Study) -> list[str]:
     lines = []
-    if gaps := [f"{s.aggregator} ({s.gap})" for s in study.standings if s.gap]:
-        lines.append(f"Not ranked, for lack of some runs: {', '.join(gaps)}.")
-    statuses = Counter(result.outcome["status"] for result in study.results)
+    if unranked := [f"{s.aggregator} ({s.incomplete})" for s in study.standings if s.incomplete]:
+        lines.append(f"Not ranked, for lack of some runs: {', '.join(unranked)}.")
+    statuses = Counter(result.status for result in study.scored)
     if statuses["pending"]:
         lines.append(f"The sweep is unfinished, with {count(statuses['pending'], 'run')} to go.")
     if statuses["diverged"]:
-        lines.append(f"{count(statuses['diverged'], 'run')} diverged, which counts as the worst.")
+        lines.append(
+            f"{count(statuses['diverged'], 'run')} diverged, which counts as the worst score."
+        )
     if any(setting.others for setting in study.compared):
         lines.append(
-            "Each defence has the tuning with its best worst case in each setting. These same "
-            "scores chose it, so they are a little optimistic."
+            "In each setting, a defence is shown with the hyperparameters that gave its best worst "
+            "case. They were chosen on these same scores, which are therefore a little optimistic."
+        )
+    if study.unscored:
+        attacks = dict.fromkeys(
+            "no attackers" if result.experiment.byzantine == 0 else attack_name(result.attack)
+            for result in study.unscored
+        )
+        lines.append(
+            f"Left out, since they record no {study.measure.label}: "
+            f"{count(len(study.unscored), 'run')} ({', '.join(attacks)})."
         )
     if left_out := len(study.settings) - len(study.compared):
         lines.append(

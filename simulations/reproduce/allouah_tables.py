@@ -1,8 +1,6 @@
 """The numbers behind the figures of Allouah et al."""
 
 import inspect
-from collections import defaultdict
-from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -14,10 +12,12 @@ from simulations.config import Experiment, split_reference
 from simulations.diagnose.landscape import first_model, gradients, least_squares, saved_model
 from simulations.experiment.plan import Plan
 from simulations.presets.hard_instance import load
-from simulations.reproduce.results import Result
+from simulations.report.ranking import grouped
+from simulations.report.records import Result
+from simulations.reproduce.results import read_metrics
 
 FAR = 1e4
-"""Appendix D.3's far point has this in each coordinate."""
+"""Each coordinate of the distant point from which Appendix D.3 probes towards the minimum."""
 
 
 def _exact(plan: Plan) -> theory.LeastSquares:
@@ -31,7 +31,7 @@ def trajectories(runs: list[Result]) -> pd.DataFrame:
     """Figure 1: each run's curve, with the true minimum."""
     tables = []
     for run in runs:
-        problem, metrics = _exact(Plan.of(run.experiment)), run.metrics()
+        problem, metrics = _exact(Plan.of(run.experiment)), read_metrics(run)
         table = metrics.filter(regex="^(round|train_loss|theta_[01])$").assign(
             seed=run.experiment.seed,
             parameters=len(problem.minimiser),
@@ -53,12 +53,12 @@ def breakdown(runs: list[Result]) -> pd.DataFrame:
             "best_loss": metrics["train_loss"].min(),
             "best_accuracy": metrics["test_accuracy"].max(),
         }
-        for run, metrics in ((run, run.metrics()) for run in runs)
+        for run, metrics in zip(runs, map(read_metrics, runs), strict=True)
     )
 
 
 def two_bounds(runs: list[Result]) -> pd.DataFrame:
-    """Figure 3: f G^2 / (n - (2 + B^2) f) for Appendix D.3's pair, and for G-hat with no B."""
+    """Figure 3: the bound f G^2 / (n - (2 + B^2) f), with the best G and B, and with B = 0."""
     rows = []
     for run in runs:
         plan = Plan.of(run.experiment)
@@ -80,7 +80,7 @@ def two_bounds(runs: list[Result]) -> pd.DataFrame:
 
 
 def _probe_far(plan: Plan, run: Result) -> theory.Probes:
-    end, *buffers = saved_model(plan, run.path)
+    end, *buffers = saved_model(plan, run.record.path)
     far = torch.full_like(end, FAR)
     return theory.probe_line(lambda point: gradients(plan, (point, *buffers)), far, end)
 
@@ -88,17 +88,13 @@ def _probe_far(plan: Plan, run: Result) -> theory.Probes:
 def bound_and_error(runs: list[Result]) -> pd.DataFrame:
     """Figure 4: each run's excess loss, and Corollary 1 with the largest kappa seen at its f."""
 
-    @cache
-    def plan_of(seed: int) -> Plan:
-        return Plan.of(next(run.experiment for run in runs if run.experiment.seed == seed))
-
-    kappas: dict[tuple, float] = defaultdict(float)
-    for run in runs:
-        key = run.experiment.seed, run.experiment.byzantine
-        kappas[key] = max(kappas[key], run.summary["kappa_max"] or 0.0)
+    by_seed = grouped(runs, lambda run: run.experiment.seed)
+    plans = {seed: Plan.of(group[0].experiment) for seed, group in by_seed.items()}
+    by_f = grouped(runs, lambda run: (run.experiment.seed, run.experiment.byzantine))
+    kappas = {key: max(r.outcome["kappa_max"] or 0.0 for r in group) for key, group in by_f.items()}
     rows = []
     for run in runs:
-        experiment, plan = run.experiment, plan_of(run.experiment.seed)
+        experiment, plan = run.experiment, plans[run.experiment.seed]
         problem, kappa = _exact(plan), kappas[experiment.seed, experiment.byzantine]
         given: dict[str, Any] = {name: getattr(problem, name) for name in ("variance", "mu", "L")}
         given |= {"gap": problem.gap(first_model(plan)[0]), "steps": experiment.rounds}
@@ -108,7 +104,7 @@ def bound_and_error(runs: list[Result]) -> pd.DataFrame:
                 "seed": experiment.seed,
                 "f": experiment.byzantine,
                 "attack": experiment.attack,
-                "error": problem.gap(saved_model(plan, run.path)[0]),
+                "error": problem.gap(saved_model(plan, run.record.path)[0]),
                 "first_error": given["gap"],
                 "kappa": kappa,
                 "formula": theory.convex_formula(kappa, **given),
@@ -133,7 +129,7 @@ def hard_instance(runs: list[Result]) -> pd.DataFrame:
                 "B2": B2,
                 "stretch": stretch,
                 "floor": None if isinstance(floor, theory.NoGuarantee) else floor,
-                "error": instance.error(saved_model(plan, run.path)[0]),
+                "error": instance.error(saved_model(plan, run.record.path)[0]),
             }
         )
     return pd.DataFrame(rows)

@@ -1,4 +1,4 @@
-"""The presets, and their reduced scales. Light to import."""
+"""The presets and their reduced scales. Listing them imports neither pandas nor matplotlib."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,11 +29,11 @@ class Preset:
         return sweep
 
     def _check_lists(self, sweep: Sweep) -> None:
-        """Overrides may change the file's lists, but add none: a figure would mix them."""
+        """Refuse an override that sweeps a further key: the figure would mix its values."""
         for key in set(sweep.keys) - set(load_sweep(self.file).keys):
             if len({repr(cell.values[key]) for cell in sweep.cells}) > 1:
                 raise InputError(
-                    f"{self.name} has no place for several values of {key}. Give one, "
+                    f"{self.name} cannot draw several values of {key}. Give one, "
                     f"or use: fl-robust sweep {self.file}"
                 )
 
@@ -48,10 +48,10 @@ class Tournament(Preset):
     """A ranking of defences."""
 
     runs: int | None = None
-    """Given where the grid is too large to build for a listing."""
+    """The number of runs, if the grid is too large to build just for the listing."""
 
     def _check_lists(self, sweep: Sweep) -> None:
-        """Its report has a place for any key that is swept."""
+        """Accept any swept key: the report makes settings of them."""
 
     def size(self, *, reduced: bool = False) -> tuple[int, int]:
         if reduced or self.runs is None:
@@ -62,7 +62,7 @@ class Tournament(Preset):
 _ONE_SETTING = ("partition=dirichlet(beta=0.1)", "byzantine=5")
 _CNN = ("seed=0", "rounds=300")
 
-# A shorter least-squares run keeps rounds x lr, and so covers the same ground.
+# A shorter least-squares run keeps rounds x lr, so that it trains as far.
 PRESETS = {
     preset.name: preset
     for preset in (
@@ -94,11 +94,11 @@ PRESETS = {
         Preset("ls-9", "Fashion-MNIST, Dirichlet 0.1", _CNN),
         Tournament(
             "tournament",
-            "Every defence, attack, setting and step size",
+            "Every defence, attack, setting and learning rate",
             (*_ONE_SETTING, "data=mnist", "seed=4", "lr=0.1"),
             runs=104_832,
         ),
-        Tournament("tournament-tuning", "A step size for each defence", _ONE_SETTING),
+        Tournament("tournament-tuning", "A learning rate for each defence", _ONE_SETTING),
         Tournament("tournament-heats", "Every defence against every attack", _ONE_SETTING),
         Tournament(
             "tournament-final",

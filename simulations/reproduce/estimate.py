@@ -1,7 +1,7 @@
 """How long runs will take, from a few rounds timed on this machine."""
 
 import tempfile
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,6 @@ from simulations.sweep import Cell
 from simulations.sweep.checks import Loader
 from simulations.sweep.worker import alone
 
-_TIMED_SECONDS = 0.5
-
 
 def forecast(cells: Sequence[Cell]) -> tuple[float, float]:
     """Return the seconds of a round, and of all these runs one after another."""
@@ -20,22 +18,19 @@ def forecast(cells: Sequence[Cell]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as scratch:
         run = Run.of(alone(typical), Path(scratch), data=Loader()(typical))
         with run.started() as loop:
-            a_round = _seconds(loop.train_round)
-            a_score = _seconds(partial(loop.evaluate, loop.model, final=False))
-    scored, whole = typical.eval_samples, len(run.plan.data.x_train) + len(run.plan.data.x_test)
-    last = max(1, whole / (2 * scored)) if scored else 1  # the last score is on all the rows
+            per_round = _seconds(loop.train_round)
+            per_evaluation = _seconds(partial(loop.evaluate, loop.model, final=False))
+    sampled, rows = typical.eval_samples, len(run.plan.data.x_train) + len(run.plan.data.x_test)
+    final = max(1, rows / (2 * sampled)) if sampled else 1  # the final evaluation uses all rows
     runs = [cell.experiment for cell in cells]
-    scores = sum(run.rounds / run.eval_every + last for run in runs)
-    return a_round, sum(run.rounds for run in runs) * a_round + scores * a_score
+    evaluations = sum(run.rounds / run.eval_every + final for run in runs)
+    return per_round, sum(run.rounds for run in runs) * per_round + evaluations * per_evaluation
 
 
 def _seconds(work: Callable[[], object]) -> float:
     work()  # the first call compiles kernels and moves data
-    start, count = time.perf_counter(), 0
-    while not count or time.perf_counter() < start + _TIMED_SECONDS:
-        work()
-        count += 1
-    return (time.perf_counter() - start) / count
+    calls, seconds = timeit.Timer(work).autorange()
+    return seconds / calls
 
 
 def in_words(seconds: float) -> str:

@@ -1,62 +1,51 @@
-"""What a preset's figure is made from, and what it leaves in the folder."""
+"""From a preset's finished runs to its table and its figure."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fl_robust.errors import InputError
-from simulations.config import Experiment
-from simulations.storage.files import csv_text, replacing, write_text
+from simulations.report import drawing
+from simulations.report.records import Result, read_sweep
+from simulations.storage.files import csv_text, write_text
 from simulations.storage.run_folder import METRICS
-from simulations.storage.sweep_folder import ENDED
-from simulations.sweep import SweepFolder
-
-
-@dataclass(frozen=True)
-class Result:
-    """One run that has ended."""
-
-    experiment: Experiment
-    path: Path
-    summary: dict[str, Any]
-
-    def metrics(self) -> pd.DataFrame:
-        return pd.read_csv(self.path / METRICS)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """From runs to a table, and from that table alone to the picture and to its gist."""
+    """How to make one figure: a table from the runs, and from the table a plot and a summary."""
 
     tabulate: Callable[[list[Result]], pd.DataFrame]
     draw: Callable[[pd.DataFrame], Figure]
-    gist: Callable[[pd.DataFrame], pd.DataFrame]
+    summarise: Callable[[pd.DataFrame], pd.DataFrame]
+
+    def write(self, name: str, out: Path) -> str:
+        """Write `name.csv` and `name.png` from the sweep in `out`, and return the summary."""
+        runs = [result for result in read_sweep(out)[1] if result.ended]
+        if not runs:
+            raise InputError(f"No run in {out} has ended, so there is nothing to draw.")
+        table = self.tabulate(runs)
+        write_table(out / f"{name}.csv", table)
+        with drawing.style():
+            figure = self.draw(table)
+            figure.suptitle(f"{name}: {_training_settings(runs)}")
+            drawing.save(figure, out / f"{name}.png")
+        return self.summarise(table).to_string(float_format="{:.3g}".format, na_rep="")
 
 
-def ended(out: Path) -> Iterator[Result]:
-    folder = SweepFolder(out)
-    sweep = folder.sweep()
-    for cell, outcome in zip(sweep.cells, folder.outcomes(sweep).values(), strict=True):
-        if outcome["status"] in ENDED:
-            yield Result(cell.experiment, folder.run(cell.name).path, outcome)
+def read_metrics(run: Result) -> pd.DataFrame:
+    return pd.read_csv(run.record.path / METRICS)
 
 
-def publish(name: str, recipe: Recipe, out: Path) -> str:
-    """Write `name.csv` and `name.png` from the sweep in `out`, and return the main numbers."""
-    results = list(ended(out))
-    if not results:
-        raise InputError(f"No run in {out} has ended, so there is nothing to draw.")
-    table = recipe.tabulate(results)
-    write_table(out / f"{name}.csv", table)
-    figure = recipe.draw(table)
-    figure.suptitle(f"{name}: {_scale(results)}", fontsize="medium", parse_math=False)
-    with replacing(out / f"{name}.png") as temporary:
-        figure.savefig(temporary)
-    return recipe.gist(table).to_string(float_format="{:.3g}".format, na_rep="")
+def plot_over_seeds(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> None:
+    """Plot the mean of column `y` against column `x`, and shade its range."""
+    by_x = table.groupby(x)[y]
+    drawing.band(axes, by_x.mean().index, by_x.min(), by_x.mean(), by_x.max(), **style)
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
@@ -65,8 +54,8 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     write_text(path, csv_text([table.columns, *cells]))
 
 
-def _scale(results: list[Result]) -> str:
-    first, seeds = results[0].experiment, sorted({run.experiment.seed for run in results})
+def _training_settings(runs: list[Result]) -> str:
+    first, seeds = runs[0].experiment, sorted({run.experiment.seed for run in runs})
     listed = f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
     batch = f"batches of {first.batch_size}" if first.batch_size else "full gradients"
     return f"{first.rounds:,} rounds at lr = {first.lr:g}, {batch}, {listed}"

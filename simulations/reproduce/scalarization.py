@@ -4,11 +4,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fl_robust.spec import parse_spec
-from simulations.reproduce.drawing import band, panels
-from simulations.reproduce.results import Recipe, Result
+from simulations.report.drawing import COLOURS, subplots
+from simulations.report.records import Result
+from simulations.reproduce.results import Recipe, plot_over_seeds, read_metrics
+from simulations.storage.metrics import METRICS
 
 _SCALARIZED = {"cmls": "median", "mkls": "multi_krum", "als": "aksel"}
-_COLOURS = {"plain": "C0", "bucketing": "C1", "LS": "C2"}
+_COLOURS = {"plain": COLOURS[0], "bucketing": COLOURS[1], "LS": COLOURS[2]}
 _OTHERS = "not in the paper"
 
 
@@ -27,15 +29,15 @@ def _place(aggregator: str) -> tuple[str, str]:
 
 
 def _curves(runs: list[Result]) -> pd.DataFrame:
-    """A run that diverged keeps its last accuracy to the end, so that no mean leaves it out."""
+    """Return each run's accuracy. A diverged run keeps its last one, so that means include it."""
     tables = []
     for run in runs:
         experiment = run.experiment
         rounds = [*range(0, experiment.rounds, experiment.eval_every), experiment.rounds]
-        scores = run.metrics().drop_duplicates("round", keep="last").set_index("round")
+        scores = read_metrics(run).drop_duplicates("round", keep="last").set_index("round")
         curve = scores[["test_accuracy"]].reindex(rounds, method="ffill").reset_index()
         keys = {key: getattr(experiment, key) for key in ("seed", "attack", "aggregator")}
-        tables.append(curve.assign(**keys, status=run.summary["status"]))
+        tables.append(curve.assign(**keys, status=run.status))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -43,22 +45,22 @@ def _draw(table: pd.DataFrame) -> Figure:
     places = {aggregator: _place(aggregator) for aggregator in table["aggregator"].unique()}
     rules = list(dict.fromkeys(rule for rule, _ in places.values()))
     attacks = list(table["attack"].unique())
-    figure, grid = panels(len(rules), len(attacks), (max(2.4, 6.5 / len(attacks)), 1.7))
+    figure, grid = subplots(len(rules), len(attacks), (max(2.4, 6.5 / len(attacks)), 1.7))
     for (attack, aggregator), runs in table.groupby(["attack", "aggregator"], sort=False):
         rule, name = places[aggregator]
         axes = grid[rules.index(rule), attacks.index(attack)]
-        colour = _COLOURS.get(name, f"C{3 + [*places].index(aggregator) % 7}")
-        band(axes, runs, "round", "test_accuracy", label=name, color=colour)
+        colour = _COLOURS.get(name, COLOURS[3 + [*places].index(aggregator) % 6])
+        plot_over_seeds(axes, runs, "round", "test_accuracy", label=name, color=colour)
     for axes in grid.flat:
         axes.set_ylim(0, 1)
         axes.label_outer()
     for axes, rule in zip(grid[:, 0], rules, strict=True):
         axes.set_ylabel(rule)
-        axes.legend(fontsize="x-small", framealpha=0.5)
+        axes.legend(fontsize="small")
     for top, bottom, attack in zip(grid[0], grid[-1], attacks, strict=True):
-        top.set_title(attack, fontsize="medium")
+        top.set_title(attack)
         bottom.set_xlabel("round")
-    figure.supylabel("test accuracy", fontsize="medium")
+    figure.supylabel(METRICS["test_accuracy"].label, fontsize="medium")
     return figure
 
 

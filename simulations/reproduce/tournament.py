@@ -1,25 +1,23 @@
-"""A tournament's ranking, with each defence's loss against clean training."""
+"""A tournament's ranking, with the accuracy that each defence loses against unattacked training."""
 
 from pathlib import Path
 
 import pandas as pd
 
 from simulations.report import write_sweep_report
-from simulations.report.ranking import NO_ATTACK, Entry, Setting, Study
+from simulations.report.ranking import Setting, Study
 from simulations.reproduce.results import write_table
 
-_CLEAN = "mean"
 
-
-def publish(name: str, out: Path) -> str:
+def write_ranking(name: str, out: Path) -> str:
     """Write the report and `name.csv` from the sweep in `out`, and return the ranking."""
     table = ranking(write_sweep_report(out))
     write_table(out / f"{name}.csv", table)
     shown = table.set_index("defence").dropna(axis=1, how="all").rename_axis(index=None)
     shown = shown.fillna({"unranked": ""})
-    legend = "Averages over the settings, each at its best step size."
+    legend = "Averages over the settings, each at its best learning rate."
     if "loss" in shown:
-        legend += " Loss: mean with no attack, less the worst case."
+        legend += " Loss: the score of `mean` with no attack, minus the worst case."
     return f"{shown.to_string(float_format='{:.1%}'.format, na_rep='')}\n{legend}"
 
 
@@ -30,8 +28,10 @@ def ranking(study: Study) -> pd.DataFrame:
         {
             "defence": standing.aggregator,
             "worst case": _average([standing.score]),
-            "no attack": _average([_unattacked(entry) for entry in standing.entries]),
-            "unranked": standing.gap or None,
+            "no attack": _average(
+                [e.score_without_attack if e else None for e in standing.entries]
+            ),
+            "unranked": standing.incomplete or None,
         }
         for standing in study.standings
     )
@@ -40,14 +40,10 @@ def ranking(study: Study) -> pd.DataFrame:
 
 
 def _clean(setting: Setting) -> float | None:
+    """Return the best score of the plain mean without an attack."""
     entries = (*setting.entries, *setting.others, *setting.baselines)
-    scores = (_unattacked(entry) for entry in entries if entry.aggregator == _CLEAN)
+    scores = (entry.score_without_attack for entry in entries if entry.aggregator == "mean")
     return max((score for score in scores if score is not None), default=None)
-
-
-def _unattacked(entry: Entry | None) -> float | None:
-    trial = entry.trials.get(NO_ATTACK) if entry else None
-    return trial.score if trial and trial.complete else None
 
 
 def _average(values: list[float | None]) -> float:

@@ -135,5 +135,5 @@ def test_theorem_2_is_quoted_only_where_it_holds():
     keys |= {"test_fraction": 0, "model": "linear(bias=false)", "byzantine": 1, "dtype": "float64"}
     found = diagnose(Experiment.of(keys | {"aggregator": "trimmed_mean"}))
     kappa = theory.published_kappa("trimmed_mean", 16, 1)
-    assert found.promise() == pytest.approx(kappa * found.exact.variance)
-    assert "less than" in diagnose(Experiment.of(keys | {"f": 0})).promise().reason
+    assert found.defence_bound() == pytest.approx(kappa * found.exact.variance)
+    assert "less than" in diagnose(Experiment.of(keys | {"f": 0})).defence_bound().reason

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from typer.testing import CliRunner
 
 from fl_robust.errors import InputError
 from simulations.cli import app
-from simulations.report import tables, write_run_report, write_sweep_report
+from simulations.report import drawing, run_figures, tables, write_run_report, write_sweep_report
 from simulations.report.records import Record
+from simulations.storage.metrics import metrics_of
 from tests.simulations.runs import run, table
 from tests.simulations.sweep.sweeps import sweep
 
@@ -170,10 +172,89 @@ def test_a_run_without_labels_scores_or_an_end_has_a_page(single, tmp_path):
     (tmp_path / "metrics.csv").write_text("round,train_loss,kappa_max\n0,,\n5,,\n10,0.")
     write_run_report(tmp_path)
     page = (tmp_path / "report.html").read_text()
-    assert "unfinished" in page and "Who was heard" in page and "train loss" not in page
+    assert "unfinished" in page and "Client weights" in page and "train loss" not in page
     (tmp_path / "metrics.csv").write_text("round;train_loss\n0;1,5\n")
     with pytest.raises(InputError, match=r"metrics\.csv"):
         write_run_report(tmp_path)
+
+
+def declare(folder, value, **metric):
+    """Add a metric to a stored run, as a user's function or an attack would."""
+    summary = json.loads((folder / "summary.json").read_text())
+    summary["metrics"] = [*summary.get("metrics", []), metric]
+    summary[metric["name"]] = value
+    (folder / "summary.json").write_text(json.dumps(summary))
+    header, *rows = (folder / "metrics.csv").read_text().splitlines()
+    lines = [f"{header},{metric['name']}", *(f"{row},{value}" for row in rows), ""]
+    (folder / "metrics.csv").write_text("\n".join(lines))
+    return summary
+
+
+def test_a_runs_page_shows_declared_metrics_with_their_labels_as_text(single, tmp_path):
+    shutil.copytree(single, tmp_path, dirs_exist_ok=True)
+    declare(tmp_path, 0.875, name="test_f1", label=r"<b>$\oops{$", higher=True, share=True)
+    declare(tmp_path, 1234.5, name="test_map", label="mAP", higher=None, share=False)
+    summary = declare(tmp_path, 2.0, name="other_map", label="mAP", higher=None, share=False)
+    write_run_report(tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    tiles = re.findall(r'<b>(.*?)</b><span class="quiet">(.*?)<', page)
+    assert {("87.5%", r"&lt;b&gt;$\oops{$"), ("1234", "mAP"), ("2", "mAP")} <= set(tiles)
+    assert ">test_f1</th><td>0.875<" in page and "higher" not in page
+    with drawing.style():
+        panels = run_figures.curves(Record(tmp_path), metrics_of(summary)).axes
+    titles = [axes.get_title("left") for axes in panels]
+    assert titles == ["Accuracy", "Loss", r"<b>$\oops{$", "mAP", "mAP", "Measured κ"]
+    assert set(panels[2].lines[0].get_ydata()) == {0.875}
+
+
+def test_a_damaged_declaration_is_named(single, tmp_path):
+    shutil.copytree(single, tmp_path, dirs_exist_ok=True)
+    declare(tmp_path, 1, name="no_label")
+    with pytest.raises(InputError, match=r"summary\.json are damaged.*label"):
+        write_run_report(tmp_path)
+
+
+def test_a_sweep_is_ranked_by_one_attacks_metric(swept, tmp_path):
+    shutil.copytree(swept, tmp_path, dirs_exist_ok=True)
+    for row in table(tmp_path / "results.csv"):
+        if row["attack"] == "sf" and row["status"] == "completed":
+            value, label = 0.25 if row["aggregator"] == "mean" else 0.75, "<i>$^$ success"
+            metric = {"name": "attack_success", "label": label, "higher": False, "share": True}
+            declare(tmp_path / "runs" / row["run"], value, **metric)
+    printed = CliRunner().invoke(app, ["report", str(tmp_path), "--score", "attack_success"]).stdout
+    assert "record no <i>$^$ success: 12 runs (foe(99))" in printed
+    first, second, _ = table(tmp_path / "ranking.csv")
+    assert (first["aggregator"], first["worst_case"], second["worst_case"]) == (
+        "mean",
+        "0.25",
+        "0.75",
+    )
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "&lt;i&gt;$^$ success" in page and "<i>" not in page and "geometric" not in page
+    assert (tmp_path / "figures/curves-1.png").exists()
+
+
+def test_a_stopped_runs_page_has_its_scores_and_says_how_far_it_got(single, tmp_path):
+    shutil.copytree(single, tmp_path, dirs_exist_ok=True)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    summary |= {"status": "stopped", "rounds": 7, "test_accuracy": 0.625, "skipped_rounds": 2}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    write_run_report(tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "stopped this run after 7 rounds of 12" in page and "<b>62.5%</b>" in page
+    assert "Skipped rounds: 2." in page and "unfinished" not in page
+
+
+def test_a_report_needs_only_the_stored_results(single):
+    code = (
+        "import sys, pathlib, simulations.report as report\n"
+        "report.write_run_report(pathlib.Path(sys.argv[1]))\n"
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code, single], text=True).split()
+    ours = {name.split(".")[1] for name in loaded if name.startswith("simulations.")}
+    assert ours <= {"report", "storage", "config", "plugins"}
+    assert not {"torch", "flwr", "pandas"} & set(loaded)
 
 
 def test_the_minority_is_the_clients_with_the_rarest_labels(tmp_path):

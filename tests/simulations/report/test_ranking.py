@@ -1,5 +1,7 @@
 """The ranking, on outcomes that are made up to have a known answer."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,6 +10,7 @@ from fl_robust.errors import InputError
 from simulations.report import tables
 from simulations.report.measures import choose_measure
 from simulations.report.ranking import Study
+from simulations.report.records import Record, Result
 from simulations.report.verdict import verdict
 from simulations.sweep import Sweep
 
@@ -15,15 +18,28 @@ GRID = {"aggregator": ["a", "b"], "attack": ["x", "y"], "seed": [0, 1]}
 SCORES = {"ax": (0.9, 0.9), "ay": (0.2, 0.4), "bx": (0.5, 0.7), "by": (0.8, 0.6)}
 
 
+def study_of(outcome, name=None, **lists):
+    """`outcome` gives an experiment's summary, and `name` is the score to rank by."""
+    sweep = Sweep.of({"sweep": lists})
+    results = [Result(c.experiment, outcome(c.experiment), Record(Path())) for c in sweep.cells]
+    return Study(sweep.keys, results, name)
+
+
 def study(score, key="test_accuracy", **lists):
     """`score` gives an experiment's figure, or its status."""
-    sweep, outcomes = Sweep.of({"sweep": lists}), {}
-    for cell in sweep.cells:
-        value = score(cell.experiment)
+
+    def outcome(experiment):
+        value = score(experiment)
         status = value if isinstance(value, str) else "completed"
         figures = {"completed": {key: value}, "diverged": {key: 0.99}}.get(status, {})
-        outcomes[cell.name] = {"status": status, **figures}
-    return Study.of(sweep, outcomes, choose_measure(outcomes.values()))
+        return {"status": status, **figures}
+
+    return study_of(outcome, **lists)
+
+
+def declaring(value, higher, share=False, status="completed"):
+    metric = {"name": "mine", "label": "odd score", "higher": higher, "share": share}
+    return {"status": status, "test_accuracy": 0.5, "mine": value, "metrics": [metric]}
 
 
 def known(e):
@@ -69,12 +85,12 @@ def test_no_missing_or_diverged_run_improves_a_defence(scores, gaps, key):
     assert verdict(holed)[0] and tables.latex_table(tables.overview(holed))
 
 
-@pytest.mark.parametrize("status", ["failed", "impossible", "pending"])
+@pytest.mark.parametrize("status", ["failed", "impossible", "pending", "stopped"])
 def test_a_defence_that_lacks_one_run_is_not_ranked(status):
     found = study(lambda e: status if known(e) == 0.5 else known(e), **GRID)
     assert ranking(found) == [(1, "a", 0.3), (None, "b", None)]
     assert f"b ({status})" in words(found)
-    assert [box.value for box in tables.overview(found).lines[1].boxes] == [None, None, 0.7]
+    assert [box.value for box in tables.overview(found).rows[1].boxes] == [None, None, 0.7]
 
 
 @pytest.mark.parametrize("left_out", [{"attack": "y"}, {"seed": 0}, {"attack": "y", "seed": 0}])
@@ -123,7 +139,7 @@ def test_a_clean_baseline_is_shown_and_never_wins(baseline):
     also = [{"attack": "none", **baseline}]
     found = study(lambda e: 1.0 if e.attack == "none" else known(e), **GRID, also=also)
     assert ranking(found) == [(1, "b", 0.6), (2, "a", 0.3)]
-    last = tables.overview(found).lines[-1]
+    last = tables.overview(found).rows[-1]
     assert (last.rank, last.label, last.boxes[1].value) == (None, "mean", 1.0)
 
 
@@ -158,7 +174,62 @@ def test_ties_close_calls_and_single_seeds_are_said():
 def test_the_score_is_one_that_all_runs_have():
     classes = {"status": "completed", "test_accuracy": 0.5, "train_loss": 1}
     numbers = {"status": "completed", "test_accuracy": None, "test_rmse": None, "train_loss": 1}
-    assert choose_measure([numbers, {"status": "failed"}]).key == "test_rmse"
-    assert choose_measure([classes, numbers]).key == "train_loss"
+    assert choose_measure([numbers]).name == "test_rmse"
+    mixed = study_of(lambda e: {"status": "failed"} if e.seed else numbers, **GRID)
+    assert mixed.measure.name == "test_rmse"
+    assert choose_measure([classes, numbers]).name == "train_loss"
     with pytest.raises(InputError, match="Choose among test_accuracy, train_loss"):
         choose_measure([classes], "test_rmse")
+
+
+@pytest.mark.parametrize(
+    ("higher", "name", "expected"),
+    [
+        (True, "mine", [(1, "b", 0.6), (2, "a", 0.3)]),
+        (False, "mine", [(1, "b", 0.7), (2, "a", 0.9)]),
+        (None, "high_mine", [(1, "b", 0.6), (2, "a", 0.3)]),
+        (None, "low_mine", [(1, "b", 0.7), (2, "a", 0.9)]),
+    ],
+)
+def test_a_declared_metric_ranks_in_its_direction(higher, name, expected):
+    found = study_of(lambda e: declaring(known(e), higher), name, **GRID)
+    assert ranking(found) == expected and "b has an odd score of" in words(found)
+
+
+def test_a_declared_metric_is_never_the_default_and_needs_a_direction():
+    assert choose_measure([declaring(1, True)]).name == "test_accuracy"
+    with pytest.raises(InputError, match="--score high_mine or --score low_mine"):
+        choose_measure([declaring(1, None)], "mine")
+    with pytest.raises(InputError, match="Did you mean 'mine'"):
+        choose_measure([declaring(1, True)], "mien")
+
+
+def test_a_share_to_keep_low_is_at_its_worst_at_one():
+    def outcome(e):
+        status = "diverged" if (e.aggregator, e.partition) == ("a", "iid") else "completed"
+        return declaring(0.1 if e.partition == "iid" else 0.4, False, True, status)
+
+    found = study_of(outcome, "mine", **GRID, partition=["iid", "sorted"])
+    assert ranking(found) == [(1, "b", 0.25), (2, "a", 0.7)]
+    goodness = tables.overview(found).goodness()
+    assert goodness(0.1) == 1 > goodness(0.4) > goodness(1.0) == 0
+
+
+def test_attacks_that_lack_the_metric_are_left_out_but_no_single_run_is():
+    plain = {"status": "completed", "test_accuracy": 0.5}
+
+    def outcome(e):
+        return declaring(known(e), False, True) if e.attack == "y" and e.byzantine else plain
+
+    found = study_of(outcome, "mine", **GRID, byzantine=[0, 5])
+    assert ranking(found) == [(1, "a", 0.3), (2, "b", 0.7)]
+    assert "record no odd score: 12 runs (no attackers, x)" in words(found)
+    failed = study_of(
+        lambda e: {"status": "failed"} if known(e) == 0.2 else outcome(e),
+        "mine",
+        **GRID,
+        byzantine=[5],
+    )
+    assert ranking(failed) == [(1, "b", 0.7), (None, "a", None)]
+    with pytest.raises(InputError, match="Only some of the runs with attack = y"):
+        study_of(lambda e: outcome(e) if e.seed else plain, "mine", **GRID, byzantine=[5])
