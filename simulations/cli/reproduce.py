@@ -30,7 +30,7 @@ def reproduce(
     under Data Heterogeneity", and ls-N of "Linear Scalarization for Byzantine-robust learning".
     """
     from simulations.cli.sweep import progress_display, tally
-    from simulations.reproduce import Tournament, find
+    from simulations.reproduce import find
     from simulations.sweep import preview_sweep, run_sweep
 
     if name is None:
@@ -64,7 +64,7 @@ def reproduce(
 
     from simulations.reproduce import allouah, scalarization, tournament
 
-    if isinstance(preset, Tournament):
+    if preset.is_tournament:
         print("", tournament.write_ranking(preset.name, out), "", sep="\n")
         print(f"Report   {out / 'report.html'}, with {preset.name}.csv beside it")
     else:

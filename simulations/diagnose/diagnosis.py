@@ -137,9 +137,9 @@ def diagnose(experiment: Experiment, on_step: OnStep = lambda *_: None) -> Diagn
     make_aggregator(experiment.aggregator, f=0)  # but a misspelt defence is an error
     if roster.honest < 2:
         raise InputError("A diagnosis compares the honest clients, so it needs two or more.")
-    keys: Row = {"clients": roster.honest, "honest": None, "byzantine": 0, "f": 0, "attack": "none"}
-    keys |= {"clients_per_round": None, "drop_rate": 0.0, "engine": "local", "ray_address": None}
+    clean = {"clients": roster.honest, "honest": None, "byzantine": 0, "f": 0, "attack": "none"}
+    local = {"clients_per_round": None, "drop_rate": 0.0, "engine": "local", "ray_address": None}
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run.of(plain.model_copy(update=keys), Path(scratch))
+        run = Run.of(plain.model_copy(update=clean | local), Path(scratch))
         exact = least_squares(run.plan)
         return Diagnosis(experiment, roster, run.plan, *explore(run, exact, on_step), exact)

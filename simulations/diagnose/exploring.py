@@ -42,6 +42,10 @@ def explore(
 def _training(run: Run, on_step: OnStep) -> Iterator[Parts]:
     """Yield the model at the start, and after rounds that are evenly spaced on a log scale."""
     rounds = run.experiment.rounds
+    no_descent = InputError(
+        f"Even without attackers, training at lr = {run.experiment.lr:g} does not lower the loss, "
+        "so there is no minimum to measure at. Lower lr, or raise rounds."
+    )
     with run.started() as loop:
         first = loop.evaluate(loop.model, final=False)["train_loss"]
         for stop in sorted(
@@ -50,19 +54,12 @@ def _training(run: Run, on_step: OnStep) -> Iterator[Parts]:
             while loop.round < stop:
                 on_step("training without attackers", loop.round, rounds)
                 if not loop.train_round():
-                    raise _no_descent(run)
+                    raise no_descent
             loss = loop.evaluate(loop.model, final=False)["train_loss"]
             assert loss is not None and first is not None
             if not (loss < first if stop == rounds else np.isfinite(loss)):
-                raise _no_descent(run)
+                raise no_descent
             yield tuple(part.clone() for part in loop.model)
-
-
-def _no_descent(run: Run) -> InputError:
-    return InputError(
-        f"Even without attackers, training at lr = {run.experiment.lr:g} does not lower the loss, "
-        "so there is no minimum to measure at. Lower lr, or raise rounds."
-    )
 
 
 def _line(start: Parts, exact: theory.LeastSquares) -> Iterator[Parts]:

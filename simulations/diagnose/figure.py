@@ -28,8 +28,8 @@ def draw(diagnosis: Diagnosis, rows: Sequence[Row]) -> Figure:
     edge = honest / (1 + diagnosis.limiting_B2)
     for panel in axes[2:]:
         panel.axvspan(edge, honest, color=_SHADE, zorder=0, label="past the breakdown point")
-        panel.set(xlabel=f"attackers added to {honest} honest clients", xlim=(-0.3, honest - 0.7))
-        panel.locator_params(axis="x", integer=True)
+        panel.set_xlim(-0.3, honest - 0.7)
+        drawing.count_attackers(panel, f"attackers added to {honest} honest clients")
     for panel in axes[:3]:
         panel.legend(fontsize="small")
     return figure
@@ -58,12 +58,12 @@ def _trade_off(axes: Axes, diagnosis: Diagnosis) -> None:
     axes.plot(B2, G2, "ko", label=f"G² = {G2:.3g}, B² = {B2:.3g}")
     if diagnosis.exact:
         axes.axvspan(0, diagnosis.exact.B2_min, color=_SHADE, zorder=0, label="no finite G")
-    kind = "exact" if diagnosis.exact else "estimated"
-    axes.set(title=f"Trade-off ({kind})", xlabel="B²", ylabel="G²")
     if G2 and least[np.isfinite(least)].max() > 10 * G2:
         drawing.log_scale(axes.yaxis)
     else:
         axes.set_ylim(bottom=0, top=1.1 * axes.get_ylim()[1])
+    kind = "exact" if diagnosis.exact else "estimated"
+    axes.set(title=f"Trade-off ({kind})", xlabel="B²", ylabel="G²")
 
 
 def _floors(axes: Axes, diagnosis: Diagnosis, rows: Sequence[Row]) -> None:

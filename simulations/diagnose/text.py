@@ -39,11 +39,10 @@ def findings(diagnosis: Diagnosis) -> str:
             f"{found['G2_hat']:.3g}. So the probes alone cannot prove a breakdown."
         )
         source = "estimated from that B"
+    bound_text = str(bound)
     if not isinstance(bound, NoGuarantee):
         size = f"{'' if exact else 'an estimated '}{bound:.3g}"
         bound_text = f"{size} as a bound on the squared gradient norm, for full steps of 1/L"
-    else:
-        bound_text = str(bound)
     lines = {
         "Data": f"{experiment.data}: {len(data.x_train):,} rows among {found['honest']} honest "
         f"clients, {describe(data, experiment)}; model {experiment.model}",

@@ -72,31 +72,27 @@ def subplots(
     grid = figure.subplots(rows, columns, squeeze=False)
     for axes in grid.flat:
         axes.grid()
-        axes.yaxis.set_major_formatter("{x:.4g}")
+        axes.yaxis.set_major_formatter("{x:g}")
     return figure, grid
 
 
 def panels(
-    count: int, columns: int, left: float, top: float, height: float, gaps: tuple[float, float]
-) -> tuple[Figure, list[Axes]]:
-    """Return a report's figure with `count` axes in rows, `gaps` apart across and down."""
+    count: int, most_across: int, left: float, top: float, height: float, gaps: tuple[float, float]
+) -> tuple[Figure, list[Axes], int]:
+    """Return a report's figure, its axes in even rows that are `gaps` apart, and a row's length."""
+    rows = math.ceil(count / most_across)
+    columns = math.ceil(count / rows)
     across, down = (WIDTH - left + gaps[0] - 0.25) / max(2, columns), height + gaps[1]
-    figure = Figure(figsize=(WIDTH, top + math.ceil(count / columns) * down - 0.1))
+    figure = Figure(figsize=(WIDTH, top + rows * down - 0.1))
     corners = ((left + i % columns * across, top + i // columns * down) for i in range(count))
-    return figure, [axes_at(figure, *corner, across - gaps[0], height) for corner in corners]
-
-
-def even_columns(count: int, most: int) -> int:
-    """Return the number of columns, up to `most`, that fills the rows of panels most evenly."""
-    return math.ceil(count / math.ceil(count / most))
+    return figure, [axes_at(figure, x, y, across - gaps[0], height) for x, y in corners], columns
 
 
 def axes_at(figure: Figure, left: float, top: float, width: float, height: float) -> Axes:
     """Add axes, measured from the top left. Matplotlib's own layouts draw everything twice."""
     across, down = figure.get_size_inches()
-    return figure.add_axes(
-        (left / across, 1 - (top + height) / down, width / across, height / down)
-    )
+    box = (left / across, 1 - (top + height) / down, width / across, height / down)
+    return figure.add_axes(box)
 
 
 def write_at(figure: Figure, left: float, top: float, text: str, **options: Any) -> None:
@@ -128,17 +124,16 @@ def band(axes: Axes, x: Any, low: Any, mean: Any, high: Any, **line_style: Any) 
         axes.fill_between(x, low, high, color=line.get_color(), alpha=0.13, lw=0)
 
 
-class _PlainLogFormatter(LogFormatter):
-    """Labels the same ticks as the default formatter, whose mathtext our style turns off."""
-
-    def __call__(self, x: float, pos: int | None = None) -> str:
-        return super().__call__(x, pos) and f"{x:.4g}"
-
-
-def log_scale(axis: Axis) -> None:
-    """Make `axes.xaxis` or `axes.yaxis` logarithmic."""
+def log_scale(axis: Axis, label: str = "") -> None:
+    """Make `axes.xaxis` or `axes.yaxis` logarithmic, with ticks that need no mathtext."""
     axis.axes.set(**{f"{'x' if axis is axis.axes.xaxis else 'y'}scale": "log"})
-    axis.set(major_formatter="{x:.4g}", minor_formatter=_PlainLogFormatter())
+    axis.set(major_formatter="{x:.4g}", minor_formatter=LogFormatter(), label_text=label)
+
+
+def count_attackers(axes: Axes, label: str = "Byzantine clients, f") -> None:
+    """Set up an x axis that counts attackers."""
+    axes.set_xlabel(label)
+    axes.locator_params(axis="x", integer=True)
 
 
 def scale_over_rounds(axes: Axes, values: np.ndarray, *, share: bool) -> None:

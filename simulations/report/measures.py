@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +30,10 @@ class Measure(Metric):
 
     def recorded_in(self, summary: Mapping[str, Any]) -> bool:
         """Tell whether a run has this score. It is null if it overflowed."""
-        if self.share and self.name in METRICS:  # an accuracy is null where there are no classes
-            return summary.get(self.name) is not None
-        return self.name in (summary if self.name in METRICS else declared_in(summary))
+        if self.name in declared_in(summary):
+            return True
+        # A built-in accuracy is null only where there are no classes.
+        return self.name in summary and not (self.share and summary[self.name] is None)
 
     def of(self, summary: Mapping[str, Any]) -> float:
         """Return the score of a run that has ended."""
@@ -53,31 +54,26 @@ class Measure(Metric):
         return format_value(self, value) if math.isfinite(value or 0) else "diverged"
 
 
-def measures_of(metrics: Iterable[Metric]) -> dict[str, Measure]:
-    """Return the choices for `--score`. A metric without a direction gives `high_` and `low_`."""
-    choices: dict[str, Measure] = {}
-    for m in metrics:
-        prefixes = {"high_": True, "low_": False} if m.higher is None else {"": m.higher}
-        choices |= {p + m.name: Measure(m.name, m.label, up, m.share) for p, up in prefixes.items()}
-    return choices
-
-
 def choose_measure(summaries: Sequence[Mapping[str, Any]], name: str | None = None) -> Measure:
     """Return the named measure, or the first that all these runs have: accuracy, RMSE, train loss.
 
     Every run must have a built-in score. A declared one may belong to some of the attacks only.
+    A metric without a direction is chosen as `high_NAME` or `low_NAME`.
     """
     declared = {key: metric for s in summaries for key, metric in declared_in(s).items()}
-    measures = measures_of((METRICS | declared).values())
+    measures = {}
+    for m in (METRICS | declared).values():
+        prefixes = {"high_": True, "low_": False} if m.higher is None else {"": m.higher}
+        for prefix, higher in prefixes.items():
+            measures[prefix + m.name] = Measure(m.name, m.label, higher, m.share)
     usable = [
         choice
         for choice, measure in measures.items()
         if measure.name in declared or all(map(measure.recorded_in, summaries))
     ]
     if name is None:
-        return measures[
-            next((n for n in ("test_accuracy", "test_rmse") if n in usable), "train_loss")
-        ]
+        defaults = (choice for choice in ("test_accuracy", "test_rmse") if choice in usable)
+        return measures[next(defaults, "train_loss")]
     if name not in measures and f"high_{name}" in measures:
         raise InputError(f"Say which way is better: --score high_{name} or --score low_{name}.")
     if name not in measures:

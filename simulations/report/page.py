@@ -15,12 +15,11 @@ _FRAME = """<!doctype html>
 :root { color-scheme: only light; --grey: #5b6577; --line: #e4e7ec; }
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 0; }
 main { max-width: 1080px; margin: 0 auto; padding: 28px 20px 60px; }
-h1, h2, h3, p, li, summary { overflow-wrap: anywhere; }
+h1, h2, h3, p, summary, .tiles span { overflow-wrap: anywhere; }
 h1 { font-size: 28px; line-height: 1.2; margin: 2px 0 10px; }
 h2 { font-size: 19px; margin: 36px 0 8px; padding-top: 20px; border-top: 1px solid var(--line); }
 h3 { font-size: 15px; margin: 24px 0 4px; }
 p { margin: 6px 0; }
-a { color: #1f6fb2; }
 .quiet { color: var(--grey); font-size: 13.5px; }
 .alert { background: #fdf3e1; border-left: 3px solid #b7791f; padding: 6px 12px; }
 img { display: block; width: 100%; min-width: 640px; }
@@ -44,7 +43,6 @@ tbody th { font-weight: 500; }
 .rank { display: inline-block; min-width: 1.6em; color: var(--grey); }
 .tiles { display: flex; flex-wrap: wrap; gap: 10px; margin: 16px 0; }
 .tiles div { flex: 1 1 130px; background: #f5f7fa; border-radius: 6px; padding: 10px 14px; }
-.tiles span { overflow-wrap: anywhere; }
 .tiles b { display: block; font-size: 22px; }
 details { margin: 10px 0; }
 summary { cursor: pointer; font-weight: 600; }

@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +12,9 @@ import numpy as np
 from fl_robust.errors import InputError
 from simulations.config import Experiment
 from simulations.report.wording import NO_ATTACK
-from simulations.storage.run_folder import CLIENTS, INCIDENTS, METRICS, WEIGHTS
+from simulations.storage.run_folder import CLIENTS, ENDED, INCIDENTS, METRICS, WEIGHTS
 from simulations.storage.sweep_file import Sweep
-from simulations.storage.sweep_folder import ENDED, Outcome, SweepFolder
+from simulations.storage.sweep_folder import Outcome, SweepFolder
 
 _LABEL = "label "
 
@@ -135,9 +134,6 @@ class Result:
     def attack(self) -> str:
         attack = self.experiment.attack
         return NO_ATTACK if attack.strip().lower() == NO_ATTACK else attack
-
-    def values(self, keys: Iterable[str]) -> tuple:
-        return tuple(getattr(self.experiment, key) for key in keys)
 
 
 def read_sweep(path: Path) -> tuple[Sweep, list[Result]]:

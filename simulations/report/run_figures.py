@@ -32,8 +32,7 @@ def curves(record: Record, metrics: Mapping[str, Metric]) -> Figure:
         figure = Figure(figsize=(WIDTH, 2.9))
         write_at(figure, 0.3, 0.3, "This run has no scores.", color=GREY)
         return figure
-    columns = drawing.even_columns(len(plots), 3)
-    figure, panels = drawing.panels(len(plots), columns, 0.65, 0.3, 2.1, gaps=(0.85, 0.8))
+    figure, panels, _ = drawing.panels(len(plots), 3, 0.65, 0.3, 2.1, gaps=(0.85, 0.8))
     for axes, (title, names) in zip(panels, plots, strict=True):
         members = [available[name] for name in names if name in available]
         series = drawing.finite(np.array([record.metrics[metric.name] for metric in members]))
@@ -53,9 +52,8 @@ def clients(record: Record) -> Figure | None:
     has_labels, means = bool(record.labels[1].any()), record.mean_weights
     if not has_labels and means is None:
         return None
-    height = clients_height(record)
+    left, height = client_layout(record)
     figure = Figure(figsize=(WIDTH, height + 1.25))
-    left = names_width(record)
     room = WIDTH - left
     if has_labels:
         draw_labels(axes_at(figure, left, 0.3, 0.3 * room, height), record)
@@ -75,12 +73,10 @@ def clients(record: Record) -> Figure | None:
     return figure
 
 
-def clients_height(record: Record) -> float:
-    return max(1.0, 0.145 * min(len(record.clients), _MOST_NAMES))
-
-
-def names_width(record: Record) -> float:
-    return 0.35 + 0.9 * drawing.widest([shortened(max(record.names, key=len, default=""), 24)])
+def client_layout(record: Record) -> tuple[float, float]:
+    """Return the width of the clients' names, and the height of a panel with a row for each."""
+    width = 0.35 + 0.9 * drawing.widest([shortened(max(record.names, key=len, default=""), 24)])
+    return width, max(1.0, 0.145 * min(len(record.clients), _MOST_NAMES))
 
 
 def write_legend(figure: Figure, record: Record) -> None:

@@ -55,17 +55,14 @@ def write_run_report(path: Path, *, figures: bool = False) -> None:
     metrics = metrics_of(summary)
     if summary["status"] == "unfinished":  # any scores in it are from before the run was resumed
         summary = {"status": "unfinished"}
-    figures = figures or (path / FIGURES / "curves.pdf").exists()  # keep earlier ones up to date
-
-    def files(name: str) -> tuple[Path, ...]:
-        return drawing.png_and_pdf(path / FIGURES, name) if figures else ()
-
-    if figures:
+    extra: dict[str, tuple[Path, ...]] = {"curves": (), "clients": ()}
+    if figures or (path / FIGURES / "curves.pdf").exists():  # keep earlier ones up to date
         (path / FIGURES).mkdir(exist_ok=True)
+        extra = {name: drawing.png_and_pdf(path / FIGURES, name) for name in extra}
     with drawing.style():
         figure = run_figures.curves(record, metrics)
-        curves = drawing.save(figure, path / "curves.png", *files("curves"))
-        clients = drawing.save(run_figures.clients(record), *files("clients"))
+        curves = drawing.save(figure, path / "curves.png", *extra["curves"])
+        clients = drawing.save(run_figures.clients(record), *extra["clients"])
     attackers, incidents = int(record.byzantine.sum()), _incidents(record)
     attacked = attackers and experiment.attack != NO_ATTACK
     facts = [

@@ -74,9 +74,8 @@ def curves(setting: Setting, measure: Measure, order: list[str]) -> Figure | Non
     labels = [shortened(entries[i].label, 60) for i in styles]
     per_line = max(1, int(WIDTH / (0.7 + drawing.widest(labels))))
     top = 0.5 + 0.2 * math.ceil(len(labels) / per_line)
-    columns = drawing.even_columns(len(attacks), 4)
-    height = 1.75 if columns > 2 else 2.35
-    figure, panels = drawing.panels(len(attacks), columns, 0.75, top, height, gaps=(0.7, 0.65))
+    height = 1.75 if len(attacks) > 2 else 2.35
+    figure, panels, columns = drawing.panels(len(attacks), 4, 0.75, top, height, gaps=(0.7, 0.65))
     handles = [Line2D([], [], **style) for style in styles.values()]
     figure.legend(handles, labels, loc="upper left", ncols=per_line)
     limits = _limits(list(bands.values()))
@@ -132,15 +131,13 @@ def weights(setting: Setting) -> Figure | None:
     shown = [run for run in shown if run.record.clients == first.clients]
     has_labels = bool(first.labels[1].any())
     count = len(shown) + has_labels
-    columns = drawing.even_columns(count, 5)
-    left, height = run_figures.names_width(first), run_figures.clients_height(first)
-    figure, panels = drawing.panels(count, columns, left, 0.45, height, gaps=(0.25, 1.1))
+    left, height = run_figures.client_layout(first)
+    figure, panels, columns = drawing.panels(count, 5, left, 0.45, height, gaps=(0.25, 1.1))
     if has_labels:
         run_figures.draw_labels(panels[0], first)
     for axes, run in zip(panels[has_labels:], shown, strict=True):
-        run_figures.draw_weights(
-            axes, run.record, run.experiment.aggregator, attack_name(run.attack)
-        )
+        title = run.experiment.aggregator, attack_name(run.attack)
+        run_figures.draw_weights(axes, run.record, *title)
     for axes in panels[::columns]:
         run_figures.name_clients(axes, first)
     run_figures.write_legend(figure, first)

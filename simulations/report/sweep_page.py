@@ -9,14 +9,14 @@ from typing import Any
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from simulations.config import PLACEMENT_KEYS
+from simulations.config import Experiment
 from simulations.report import drawing, sweep_figures, tables
 from simulations.report.page import render
 from simulations.report.ranking import Setting, Study, grouped
 from simulations.report.records import read_sweep
 from simulations.report.verdict import verdict
 from simulations.report.wording import attack_name, capitalised, count, value_text
-from simulations.storage.files import locked, write_text
+from simulations.storage.files import locked, write_table, write_text
 from simulations.storage.metrics import format_value
 from simulations.storage.sweep_file import Sweep
 from simulations.storage.sweep_folder import FIGURES, REPORT
@@ -41,7 +41,7 @@ _PAGE = """{% extends "frame" %}{% block body %}{% import "parts" as parts %}
 {% endfor %}</tbody></table></div>
 {% endmacro %}
 {% macro legend() %}
-<p class="quiet">Mean {{ measure.label }} over the seeds, ± their standard deviation.
+<p class="quiet">Mean {{ study.measure.label }} over the seeds, ± their standard deviation.
 A frame marks each defence's worst attack.</p>
 {% endmacro %}
 <p class="quiet">{{ facts }}</p>
@@ -49,9 +49,9 @@ A frame marks each defence's worst attack.</p>
 <p>{{ lines | join(" ") }}</p>
 {{ heat(overview) }}
 {% if study.compared | length > 1 %}
-<p class="quiet">Each cell gives the mean {{ measure.label }} over the seeds under the defence's
-worst attack in that setting, and names the attack.
-{% if measure.geometric %}Their average is the geometric mean.{% endif %}</p>
+<p class="quiet">Each cell gives the mean {{ study.measure.label }} over the seeds under the
+defence's worst attack in that setting, and names the attack.
+{% if study.measure.geometric %}Their average is the geometric mean.{% endif %}</p>
 {% else %}{{ legend() }}{% endif %}
 {% for section in sections %}
 <h2>{{ section.setting.label or "In detail" }}</h2>
@@ -63,7 +63,7 @@ worst attack in that setting, and names the attack.
 <h3>Training</h3>
 <p class="quiet">Each line is the mean over the seeds, and its band shows their range.
 A line ends early if one of its runs diverged.</p>
-{{ parts.picture(section.curves, "Each defence's " ~ measure.label ~ " over the rounds") }}
+{{ parts.picture(section.curves, "Each defence's " ~ study.measure.label ~ " over the rounds") }}
 {% endif %}
 {% if section.effects %}
 <h3>Under each defence's worst attack</h3>
@@ -115,12 +115,12 @@ def _write(path: Path, sweep: Sweep, study: Study) -> None:
         return drawing.save(figure, *files)
 
     overview = tables.overview(study)
-    write_text(path / "ranking.csv", tables.ranking_csv(study))
+    write_table(path / "ranking.csv", tables.ranking_rows(study))
     write_text(path / "ranking.tex", tables.latex_table(overview))
-    write_text(path / "settings.csv", tables.settings_csv(study.settings, study.measure))
+    write_table(path / "settings.csv", tables.settings_rows(study.settings, study.measure))
     save(sweep_figures.heat_map(overview), "ranking")
     headline, lines = verdict(study)
-    not_fixed = {*sweep.keys, *PLACEMENT_KEYS}
+    not_fixed = {*sweep.keys, *Experiment.keys_with("placement")}
     page = render(
         _PAGE,
         title=f"{sweep.name}: {headline}",
@@ -128,7 +128,6 @@ def _write(path: Path, sweep: Sweep, study: Study) -> None:
         headline=headline,
         lines=lines,
         study=study,
-        measure=study.measure,
         overview=overview,
         sections=[_section(study, index, save) for index in range(len(study.settings))],
         most_drawn=MOST_DRAWN,

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fl_robust.metrics import Metric
-from simulations.report.measures import Measure, mean, measures_of
+from simulations.report.measures import Measure, mean
 from simulations.report.ranking import Entry, Setting, Study, Trial
 from simulations.report.wording import attack_name, capitalised
-from simulations.storage.files import csv_text
 from simulations.storage.metrics import METRICS, STATISTICS
 
-WORST_CLASS = measures_of(METRICS.values())["worst_class_accuracy"]
+WORST_CLASS = Measure(**vars(METRICS["worst_class_accuracy"]))
 MINORITY_LOSS = Metric("minority_weight_lost", "minority's weight lost", share=True)
 SIDE_EFFECTS = (
     WORST_CLASS,
@@ -71,16 +70,8 @@ def by_attack(setting: Setting, measure: Measure, entries: list[Entry]) -> HeatM
     """Return each entry's worst case, and its score against each attack."""
     rows = []
     for entry in entries:
-        boxes = [_worst_box(entry, measure)]
-        for attack in setting.attacks:
-            trial = entry.trials.get(attack)
-            if trial is None:
-                boxes.append(
-                    Box(note="not run" * bool(entry.incomplete and attack in setting.counted))
-                )
-            else:
-                boxes.append(_trial_box(trial, measure, trial is entry.worst_so_far))
-        rows.append(Row(entry.rank, entry.label, boxes))
+        boxes = [_attack_box(entry, attack, setting, measure) for attack in setting.attacks]
+        rows.append(Row(entry.rank, entry.label, [_worst_box(entry, measure), *boxes]))
     title = capitalised(measure.label) + f": {setting.label}" * bool(setting.label)
     return HeatMap(title, ["worst case", *map(attack_name, setting.attacks)], rows, measure)
 
@@ -107,12 +98,14 @@ def _worst_box(entry: Entry, measure: Measure, named: bool = False) -> Box:
     return Box(measure.text(entry.score), entry.score, note)
 
 
-def _trial_box(trial: Trial, measure: Measure, worst: bool) -> Box:
-    if trial.score is None:
-        return Box(note=trial.incomplete)
+def _attack_box(entry: Entry, attack: str, setting: Setting, measure: Measure) -> Box:
+    trial = entry.trials.get(attack)
+    if trial is None:
+        return Box(note="not run" if entry.incomplete and attack in setting.counted else "")
     if trial.incomplete:
-        return Box(measure.text(trial.score), None, f"some {trial.incomplete}")
-    return Box(measure.text(trial.score), trial.score, _deviation_note(trial, measure), worst)
+        return Box(measure.text(trial.score), note="some " * bool(trial.ended) + trial.incomplete)
+    note = _deviation_note(trial, measure)
+    return Box(measure.text(trial.score), trial.score, note, marked=trial is entry.worst_so_far)
 
 
 def _deviation_note(trial: Trial, measure: Measure) -> str:
@@ -136,41 +129,40 @@ def side_effects(entry: Entry) -> dict[str, Any]:
     return means | {"guaranteed": all(r.outcome.get("guaranteed") for r in runs) if runs else None}
 
 
-def ranking_csv(study: Study) -> str:
-    """Return a row for each defence, the best first."""
+def ranking_rows(study: Study) -> list[dict[str, Any]]:
+    """Return the rows of `ranking.csv`: one for each defence, the best first."""
     if len(study.compared) == 1:
-        return settings_csv(study.compared, study.measure)
-    rows: list[list[Any]] = [["rank", "aggregator", "score", "worst_case", "incomplete"]]
-    rows[0] += [setting.label for setting in study.compared]
-    for s in study.standings:
-        scores = [entry.score if entry else None for entry in s.entries]
-        rows.append([s.rank, s.aggregator, study.measure.name, s.score, s.incomplete, *scores])
-    return csv_text(rows)
+        return settings_rows(study.compared, study.measure)
+    labels = [setting.label for setting in study.compared]
+    return [
+        {"rank": s.rank, "aggregator": s.aggregator, "score": study.measure.name}
+        | {"worst_case": s.score, "incomplete": s.incomplete}
+        | {label: entry and entry.score for label, entry in zip(labels, s.entries, strict=True)}
+        for s in study.standings
+    ]
 
 
-def settings_csv(settings: list[Setting], measure: Measure) -> str:
-    """Return a row for each defence in each setting."""
-    rows = []
-    for setting in settings:
-        for entry in setting.entries:
-            rows.append(
-                setting.values
-                | {
-                    "rank": entry.rank,
-                    "aggregator": entry.aggregator,
-                    "tuning": entry.tuning,
-                    "score": measure.name,
-                    "worst_case": entry.score,
-                    "std": entry.worst and entry.worst.deviation,
-                    "worst_attack": entry.worst and entry.worst.attack,
-                    "no_attack": entry.score_without_attack,
-                    "seeds": len(setting.seeds),
-                    "diverged": sum(trial.diverged for trial in entry.trials.values()),
-                    "incomplete": entry.incomplete,
-                }
-                | side_effects(entry)
-            )
-    return csv_text([rows[0], *(row.values() for row in rows)])
+def settings_rows(settings: list[Setting], measure: Measure) -> list[dict[str, Any]]:
+    """Return the rows of `settings.csv`: one for each defence in each setting."""
+    return [
+        {
+            **setting.values,
+            "rank": entry.rank,
+            "aggregator": entry.aggregator,
+            "tuning": entry.tuning,
+            "score": measure.name,
+            "worst_case": entry.score,
+            "std": entry.worst and entry.worst.deviation,
+            "worst_attack": entry.worst and entry.worst.attack,
+            "no_attack": entry.score_without_attack,
+            "seeds": len(setting.seeds),
+            "diverged": sum(trial.diverged for trial in entry.trials.values()),
+            "incomplete": entry.incomplete,
+            **side_effects(entry),
+        }
+        for setting in settings
+        for entry in setting.entries
+    ]
 
 
 _LATEX = str.maketrans(

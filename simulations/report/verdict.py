@@ -16,10 +16,8 @@ def verdict(study: Study) -> tuple[str, list[str]]:
         return "No defence can be ranked", [_why_none(study), *_caveats(study)]
     best, score = ranked[0], ranked[0].score
     if score == measure.worst_possible:
-        return "No defence held", [
-            f"The worst case of every ranked defence is: {measure.text(score)}.",
-            *_caveats(study),
-        ]
+        line = f"The worst case of every ranked defence is: {measure.text(score)}."
+        return "No defence held", [line, *_caveats(study)]
     leaders = [standing.aggregator for standing in ranked if standing.rank == 1]
     if len(leaders) > 1:
         headline = f"A tie between {', '.join(leaders[:-1])} and {leaders[-1]}"
@@ -54,12 +52,9 @@ def _result(study: Study, best: Standing) -> str:
             f"{measure.text(entry.score)}, {under} where {setting.label}."
         )
     tried = sum(attack != NO_ATTACK for attack in setting.counted)
-    among = (
-        f", its worst result against {count(tried, 'attack')}" if len(setting.counted) > 1 else ""
-    )
     article = "an" if measure.label.startswith(tuple("aeiou")) else "a"
-    line = f"{entry.label} has {article} {measure.label} of {measure.text(best.score)} "
-    line += f"{under}{among}."
+    line = f"{entry.label} has {article} {measure.label} of {measure.text(best.score)} {under}"
+    line += f", its worst result against {count(tried, 'attack')}." if setting.counted[1:] else "."
     if measure.name == "test_accuracy" and entry.worst:
         classes = [result.outcome.get(WORST_CLASS.name) for result in entry.worst.ended]
         if len(known := [accuracy for accuracy in classes if accuracy is not None]) == len(classes):

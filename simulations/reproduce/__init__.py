@@ -1,5 +1,5 @@
 """The papers' figures and the tournament, each from a sweep file in `simulations/presets`."""
 
-from simulations.reproduce.catalogue import PRESETS, Preset, Tournament, find
+from simulations.reproduce.catalogue import PRESETS, Preset, find
 
-__all__ = ["PRESETS", "Preset", "Tournament", "find"]
+__all__ = ["PRESETS", "Preset", "find"]

@@ -12,51 +12,39 @@ from simulations.sweep import Sweep, load_sweep
 
 @dataclass(frozen=True)
 class Preset:
-    """One figure. Its file has the paper's scale, and `reduced` the overrides for a laptop."""
+    """A figure or a tournament. Its file has the full scale, and `reduced` a laptop's overrides."""
 
     name: str
     title: str
     reduced: tuple[str, ...]
+    runs: int | None = None
+    """The number of runs, if the full grid is too large to build just for the listing."""
+
+    @property
+    def is_tournament(self) -> bool:
+        return self.name.startswith("tournament")
 
     @property
     def file(self) -> Path:
         return Path(presets.__file__).with_name(f"{self.name}.toml")
 
     def sweep(self, overrides: Iterable[str] = (), *, reduced: bool = False) -> Sweep:
-        """Load the sweep, with the overrides."""
+        """Load the sweep. For a figure, overrides may change its lists but not add one."""
         sweep = load_sweep(self.file, [*(self.reduced if reduced else ()), *overrides])
-        self._check_lists(sweep)
-        return sweep
-
-    def _check_lists(self, sweep: Sweep) -> None:
-        """Refuse an override that sweeps a further key: the figure would mix its values."""
-        for key in set(sweep.keys) - set(load_sweep(self.file).keys):
+        for key in () if self.is_tournament else set(sweep.keys) - set(load_sweep(self.file).keys):
             if len({repr(cell.values[key]) for cell in sweep.cells}) > 1:
                 raise InputError(
                     f"{self.name} cannot draw several values of {key}. Give one, "
                     f"or use: fl-robust sweep {self.file}"
                 )
+        return sweep
 
     def size(self, *, reduced: bool = False) -> tuple[int, int]:
         """Return the number of runs, and their rounds."""
+        if self.runs and not reduced:
+            return self.runs, read_values(self.file)["rounds"]
         sweep = self.sweep(reduced=reduced)
         return len(sweep.cells), sweep.base.rounds
-
-
-@dataclass(frozen=True)
-class Tournament(Preset):
-    """A ranking of defences."""
-
-    runs: int | None = None
-    """The number of runs, if the grid is too large to build just for the listing."""
-
-    def _check_lists(self, sweep: Sweep) -> None:
-        """Accept any swept key: the report makes settings of them."""
-
-    def size(self, *, reduced: bool = False) -> tuple[int, int]:
-        if reduced or self.runs is None:
-            return super().size(reduced=reduced)
-        return self.runs, read_values(self.file)["rounds"]
 
 
 _ONE_SETTING = ("partition=dirichlet(beta=0.1)", "byzantine=5")
@@ -92,21 +80,21 @@ PRESETS = {
         Preset("ls-7", "MNIST, three classes a client", _CNN),
         Preset("ls-8", "CIFAR-10, three classes a client", (*_CNN, "batch_size=8")),
         Preset("ls-9", "Fashion-MNIST, Dirichlet 0.1", _CNN),
-        Tournament(
+        Preset(
             "tournament",
             "Every defence, attack, setting and learning rate",
             (*_ONE_SETTING, "data=mnist", "seed=4", "lr=0.1"),
             runs=104_832,
         ),
-        Tournament("tournament-tuning", "A learning rate for each defence", _ONE_SETTING),
-        Tournament("tournament-heats", "Every defence against every attack", _ONE_SETTING),
-        Tournament(
+        Preset("tournament-tuning", "A learning rate for each defence", _ONE_SETTING),
+        Preset("tournament-heats", "Every defence against every attack", _ONE_SETTING),
+        Preset(
             "tournament-final",
             "The leaders, on held-out splits",
             ("data=mnist", "seed=4", "byzantine=5"),
             runs=5_472,
         ),
-        Tournament("tournament-cnn", "The leaders, with a CNN", ("attack=[none, label_flip]",)),
+        Preset("tournament-cnn", "The leaders, with a CNN", ("attack=[none, label_flip]",)),
     )
 }
 

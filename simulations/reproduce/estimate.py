@@ -9,14 +9,14 @@ from pathlib import Path
 from simulations.runner import Run
 from simulations.sweep import Cell
 from simulations.sweep.checks import Loader
-from simulations.sweep.worker import alone
+from simulations.sweep.worker import in_one_process
 
 
 def forecast(cells: Sequence[Cell]) -> tuple[float, float]:
     """Return the seconds of a round, and of all these runs one after another."""
     typical = cells[len(cells) // 2].experiment
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run.of(alone(typical), Path(scratch), data=Loader()(typical))
+        run = Run.of(in_one_process(typical), Path(scratch), data=Loader()(typical))
         with run.started() as loop:
             per_round = _seconds(loop.train_round)
             per_evaluation = _seconds(partial(loop.evaluate, loop.model, final=False))

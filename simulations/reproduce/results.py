@@ -1,6 +1,6 @@
 """From a preset's finished runs to its table and its figure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,17 @@ from matplotlib.figure import Figure
 from fl_robust.errors import InputError
 from simulations.report import drawing
 from simulations.report.records import Result, read_sweep
-from simulations.storage.files import csv_text, write_text
+from simulations.storage.files import write_table
 from simulations.storage.run_folder import METRICS
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Recipe:
     """How to make one figure: a table from the runs, and from the table a plot and a summary."""
 
-    tabulate: Callable[[list[Result]], pd.DataFrame]
+    tabulate: Callable[[list[Result]], Iterable[Row]]
     draw: Callable[[pd.DataFrame], Figure]
     summarise: Callable[[pd.DataFrame], pd.DataFrame]
 
@@ -29,8 +31,8 @@ class Recipe:
         runs = [result for result in read_sweep(out)[1] if result.ended]
         if not runs:
             raise InputError(f"No run in {out} has ended, so there is nothing to draw.")
-        table = self.tabulate(runs)
-        write_table(out / f"{name}.csv", table)
+        table = pd.DataFrame(self.tabulate(runs))
+        write_frame(out / f"{name}.csv", table)
         with drawing.style():
             figure = self.draw(table)
             figure.suptitle(f"{name}: {_training_settings(runs)}")
@@ -42,16 +44,15 @@ def read_metrics(run: Result) -> pd.DataFrame:
     return pd.read_csv(run.record.path / METRICS)
 
 
-def plot_over_seeds(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> None:
-    """Plot the mean of column `y` against column `x`, and shade its range."""
+def plot_mean(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> None:
+    """Plot the mean over the seeds of column `y` against column `x`, and shade their range."""
     by_x = table.groupby(x)[y]
     drawing.band(axes, by_x.mean().index, by_x.min(), by_x.mean(), by_x.max(), **style)
 
 
-def write_table(path: Path, table: pd.DataFrame) -> None:
+def write_frame(path: Path, table: pd.DataFrame) -> None:
     """Write a CSV file, with an empty cell for each missing value."""
-    cells = table.astype(object).where(table.notna(), None).itertuples(index=False)
-    write_text(path, csv_text([table.columns, *cells]))
+    write_table(path, table.astype(object).where(table.notna(), None).to_dict("records"))
 
 
 def _training_settings(runs: list[Result]) -> str:

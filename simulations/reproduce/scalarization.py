@@ -1,12 +1,15 @@
 """The figures of the Linear Scalarization paper: each rule beside its two variants."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from fl_robust.spec import parse_spec
 from simulations.report.drawing import COLOURS, subplots
 from simulations.report.records import Result
-from simulations.reproduce.results import Recipe, plot_over_seeds, read_metrics
+from simulations.reproduce.results import Recipe, Row, plot_mean, read_metrics
 from simulations.storage.metrics import METRICS
 
 _SCALARIZED = {"cmls": "median", "mkls": "multi_krum", "als": "aksel"}
@@ -28,17 +31,15 @@ def _place(aggregator: str) -> tuple[str, str]:
     return _OTHERS, aggregator
 
 
-def _curves(runs: list[Result]) -> pd.DataFrame:
+def _curves(runs: list[Result]) -> Iterator[Row]:
     """Return each run's accuracy. A diverged run keeps its last one, so that means include it."""
-    tables = []
     for run in runs:
         experiment = run.experiment
         rounds = [*range(0, experiment.rounds, experiment.eval_every), experiment.rounds]
         scores = read_metrics(run).drop_duplicates("round", keep="last").set_index("round")
         curve = scores[["test_accuracy"]].reindex(rounds, method="ffill").reset_index()
         keys = {key: getattr(experiment, key) for key in ("seed", "attack", "aggregator")}
-        tables.append(curve.assign(**keys, status=run.status))
-    return pd.concat(tables, ignore_index=True)
+        yield from curve.assign(**keys, status=run.status).to_dict("records")
 
 
 def _draw(table: pd.DataFrame) -> Figure:
@@ -50,16 +51,12 @@ def _draw(table: pd.DataFrame) -> Figure:
         rule, name = places[aggregator]
         axes = grid[rules.index(rule), attacks.index(attack)]
         colour = _COLOURS.get(name, COLOURS[3 + [*places].index(aggregator) % 6])
-        plot_over_seeds(axes, runs, "round", "test_accuracy", label=name, color=colour)
-    for axes in grid.flat:
-        axes.set_ylim(0, 1)
+        plot_mean(axes, runs, "round", "test_accuracy", label=name, color=colour)
+    for (row, column), axes in np.ndenumerate(grid):
+        axes.set(ylim=(0, 1), xlabel="round", ylabel=rules[row], title=attacks[column] * (row == 0))
         axes.label_outer()
-    for axes, rule in zip(grid[:, 0], rules, strict=True):
-        axes.set_ylabel(rule)
-        axes.legend(fontsize="small")
-    for top, bottom, attack in zip(grid[0], grid[-1], attacks, strict=True):
-        top.set_title(attack)
-        bottom.set_xlabel("round")
+        if column == 0:
+            axes.legend(fontsize="small")
     figure.supylabel(METRICS["test_accuracy"].label, fontsize="medium")
     return figure
 

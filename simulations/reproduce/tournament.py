@@ -5,38 +5,31 @@ from pathlib import Path
 import pandas as pd
 
 from simulations.report import write_sweep_report
-from simulations.report.ranking import Setting, Study
-from simulations.reproduce.results import write_table
+from simulations.report.ranking import Setting
+from simulations.reproduce.results import write_frame
 
 
 def write_ranking(name: str, out: Path) -> str:
     """Write the report and `name.csv` from the sweep in `out`, and return the ranking."""
-    table = ranking(write_sweep_report(out))
-    write_table(out / f"{name}.csv", table)
+    study = write_sweep_report(out)
+    table = pd.DataFrame(  # a figure that lacks any run is NaN
+        {
+            "defence": s.aggregator,
+            "worst case": _average([s.score]),
+            "no attack": _average([e.score_without_attack if e else None for e in s.entries]),
+            "unranked": s.incomplete or None,
+        }
+        for s in study.standings
+    )
+    clean = _average([_clean(setting) for setting in study.compared])
+    table.insert(2, "loss", clean - table["worst case"])
+    write_frame(out / f"{name}.csv", table)
     shown = table.set_index("defence").dropna(axis=1, how="all").rename_axis(index=None)
     shown = shown.fillna({"unranked": ""})
     legend = "Averages over the settings, each at its best learning rate."
     if "loss" in shown:
         legend += " Loss: the score of `mean` with no attack, minus the worst case."
     return f"{shown.to_string(float_format='{:.1%}'.format, na_rep='')}\n{legend}"
-
-
-def ranking(study: Study) -> pd.DataFrame:
-    """Return a row for each defence, the best first. A figure that lacks any run is NaN."""
-    clean = _average([_clean(setting) for setting in study.compared])
-    table = pd.DataFrame(
-        {
-            "defence": standing.aggregator,
-            "worst case": _average([standing.score]),
-            "no attack": _average(
-                [e.score_without_attack if e else None for e in standing.entries]
-            ),
-            "unranked": standing.incomplete or None,
-        }
-        for standing in study.standings
-    )
-    table.insert(2, "loss", clean - table["worst case"])
-    return table
 
 
 def _clean(setting: Setting) -> float | None:
