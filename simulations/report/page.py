@@ -1,4 +1,4 @@
-"""The frame that both pages share. A Flower bundle holds only .py files, so it is Python text."""
+"""The HTML that both pages share. It is in a .py file because a Flower bundle holds no others."""
 
 from typing import Any
 
@@ -15,12 +15,11 @@ _FRAME = """<!doctype html>
 :root { color-scheme: only light; --grey: #5b6577; --line: #e4e7ec; }
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 0; }
 main { max-width: 1080px; margin: 0 auto; padding: 28px 20px 60px; }
-h1, h2, h3, p, li, summary { overflow-wrap: anywhere; }
+h1, h2, h3, p, summary, .tiles span { overflow-wrap: anywhere; }
 h1 { font-size: 28px; line-height: 1.2; margin: 2px 0 10px; }
 h2 { font-size: 19px; margin: 36px 0 8px; padding-top: 20px; border-top: 1px solid var(--line); }
 h3 { font-size: 15px; margin: 24px 0 4px; }
 p { margin: 6px 0; }
-a { color: #1f6fb2; }
 .quiet { color: var(--grey); font-size: 13.5px; }
 .alert { background: #fdf3e1; border-left: 3px solid #b7791f; padding: 6px 12px; }
 img { display: block; width: 100%; min-width: 640px; }
@@ -56,7 +55,7 @@ summary { cursor: pointer; font-weight: 600; }
 
 _PARTS = """
 {% macro picture(url, text) %}
-{% if url %}<div class="wide"><img alt="{{ text }}" src="{{ url }}"></div>{% endif %}
+<div class="wide"><img alt="{{ text }}" src="{{ url }}"></div>
 {% endmacro %}
 
 {% macro table(head, rows, kind="") %}
@@ -78,7 +77,3 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
     )
     return environment.from_string(template).render(**values)
-
-
-def percent(value: float | None) -> str:
-    return "" if value is None else f"{round(value, 3) + 0:.1%}"  # + 0 makes -0.0 plain 0.0
