@@ -1,7 +1,7 @@
 """Every key of an experiment: the one schema of files, overrides and sweeps. Light to import."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_origin
@@ -266,11 +266,16 @@ class Experiment(DataSettings):
         return value.strip().lower() if isinstance(value, str) else value
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Experiment":
-        """Validate `values`, or raise an `InputError` that names the first key at fault."""
-        for key, value in values.items():
+    def check_keys(cls, keys: Iterable[str]) -> None:
+        for key in keys:
             if key not in cls.model_fields:
                 raise unknown("key", key, cls.model_fields)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Experiment":
+        """Validate `values`, or raise an `InputError` that names the first key at fault."""
+        cls.check_keys(values)
+        for key, value in values.items():
             kind = cls.model_fields[key].annotation
             if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
                 raise InputError(f"{key} = {value!r}, but {key} is not a true-or-false key.")

@@ -1,5 +1,6 @@
-"""Experiments as text: TOML files, and KEY=VALUE overrides."""
+"""Experiments as text: TOML files, which may extend one another, and KEY=VALUE overrides."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -8,7 +9,10 @@ from typing import Any
 
 from fl_robust.errors import InputError
 from fl_robust.spec import check_limits, too_deep, too_long
-from simulations.config import Experiment, absolute_paths
+from simulations.config import Experiment, absolute_path, absolute_paths
+from simulations.storage import axes
+
+_MOST_FILES = 20
 
 # tomllib's time and memory grow with the square of the number of parts in a key such as a.b.c.
 _DEEP_KEY = re.compile(r"(?:\.[\w\-\"' \t]++){500}")
@@ -22,8 +26,8 @@ def load_experiment(file: Path | None = None, overrides: Iterable[str] = ()) -> 
     return Experiment.of(merge(values, parse_overrides(overrides)))
 
 
-def read_values(file: Path) -> dict[str, Any]:
-    """Read a TOML file. The relative paths among its top-level keys are relative to it."""
+def read_values(file: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Read a TOML file, laid over the file that it `extends`, with all paths made absolute."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         values = parse_toml(text, str(file))
@@ -39,7 +43,39 @@ def read_values(file: Path) -> dict[str, Any]:
         ) from None
     if not text.strip():
         raise InputError(f"{file} is empty. Write keys in it, or leave it out to use the defaults.")
-    return anchored(values, file.parent)
+    return resolved(values, file.parent, (*extended_by, file.resolve()))
+
+
+def resolved(values: Mapping[str, Any], folder: Path, chain: tuple[Path, ...] = ()) -> dict:
+    """Anchor the `values` of a file in `folder`, and lay them over the file that they extend.
+
+    An empty text drops a key of the base file. `chain` holds the files that have led here.
+    """
+    own = anchored(values, folder)
+    if "extends" not in own:
+        return own
+    file = _base_file(own.pop("extends"), folder, chain)
+    base, table = read_values(file, chain), own.pop("sweep", {})
+    own = {key: None if value == "" else value for key, value in own.items()}
+    Experiment.check_keys(own)
+    base_table = base.pop("sweep", None) or {}
+    table = table is not None and axes.extended(base_table, table, own)
+    return merge(base, own) | ({"sweep": table} if table else {})
+
+
+def _base_file(name: Any, folder: Path, chain: tuple[Path, ...]) -> Path:
+    where = f"In {chain[-1]}, extends" if chain else "extends"
+    if not isinstance(name, str) or not name:
+        raise InputError(f'{where} must name one file, as in extends = "base.toml".')
+    file = Path(absolute_path(name, folder))
+    if file in chain:
+        circle = " -> ".join(path.name for path in (*chain[chain.index(file) :], file))
+        raise InputError(f"{where} forms a circle: {circle}. Remove one of its links.")
+    if len(chain) >= _MOST_FILES:
+        raise InputError(f"{where} makes a chain of over {_MOST_FILES} files. Shorten it.")
+    if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+        raise InputError(f"{where} names {file}, and there is no such file. Check the path.")
+    return file
 
 
 def parse_toml(text: str, what: str) -> dict[str, Any]:
@@ -78,24 +114,46 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """Return `values` with keys in their one spelling, and paths anchored at `base`."""
-    result: dict[str, Any] = {}
-    for key, value in values.items():
-        name = key.strip().lower().replace("-", "_")
-        if name in result:
-            raise InputError(f"The key {name} is given twice.")
+    """Return `values` with their keys in the standard spelling, and paths anchored at `base`."""
+    result = _respelt(values)
+    for name, value in result.items():
         check_limits(value, f"The value of {name}")
         if isinstance(value, str) and not value.isprintable() and name != "separator":
             raise InputError(
                 f"{name} = {value!r} holds a control character. Between double quotes a backslash "
                 "starts an escape: write a Windows path in single quotes, or with /."
             )
-        result[name] = value
+    if (table := result.get("sweep")) not in (None, "") and not isinstance(table, Mapping):
+        raise InputError("Write the lists to sweep under a line that says [sweep].")
+    if "sweep" in result:
+        result["sweep"] = _anchored_lists("sweep", None if table == "" else table, base)
     return absolute_paths(result, base)
 
 
+def _respelt(values: Mapping[str, Any]) -> dict[str, Any]:
+    result = {}
+    for key, value in values.items():
+        if (name := key.strip().lower().replace("-", "_")) in result:
+            raise InputError(f"The key {name} is given twice.")
+        result[name] = value
+    return result
+
+
+def _anchored_lists(key: str, value: Any, base: Path, *, is_axis: bool = False) -> Any:
+    """Anchor all that stands under `[sweep]`. There, an empty text unsets a key."""
+    if isinstance(value, Mapping):
+        items = _respelt(value).items()
+        return {k: _anchored_lists(k, v, base, is_axis=key == "sweep") for k, v in items}
+    if axes.is_several(key, value) or (is_axis and isinstance(value, list)):
+        return [_anchored_lists(key, entry, base) for entry in value]
+    if value is None or value == "":
+        return None
+    one = anchored({key: value}, base)[key]
+    return [one] if is_axis else one  # or a key that takes a list would be read as alternatives
+
+
 def merge(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay `overrides` over `values`. Either of `clients` and `honest` replaces both."""
-    sizes = {"clients", "honest"}
-    kept = {k: v for k, v in values.items() if not (k in sizes and sizes & overrides.keys())}
+    """Lay `overrides` over `values`. None unsets a key."""
+    rivals = axes.replaced_by(overrides) - overrides.keys()
+    kept = {key: value for key, value in values.items() if key not in rivals}
     return {key: value for key, value in (kept | dict(overrides)).items() if value is not None}

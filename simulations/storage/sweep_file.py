@@ -1,24 +1,27 @@
 """From a `[sweep]` table and overrides to the cells of a grid. Light to import."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fl_robust.errors import InputError, unknown
+from fl_robust.errors import InputError
 from simulations.config import DataSettings, Experiment, split_commas, takes_list
-from simulations.storage.experiment_file import anchored, merge, parse_overrides, read_values
-from simulations.storage.run_folder import folder_name
-
-Values = dict[str, Any]
-Axis = list[Values]
-"""Alternatives, each of which sets one key or several."""
-
-MOST_CELLS = 200_000
-
-_SIZES = {"clients", "honest"}
+from simulations.storage.axes import (
+    NOT_AXES,
+    Values,
+    as_list,
+    axis_of,
+    keys_of,
+    not_empty,
+    options_in,
+    overridden,
+    product,
+    replaced_by,
+)
+from simulations.storage.experiment_file import merge, parse_overrides, read_values, resolved
+from simulations.storage.identity import folder_name
 
 
 @dataclass(frozen=True)
@@ -56,34 +59,32 @@ class Sweep:
         >>> len(sweep.cells), sweep.cells[1].values
         (6, {'attack': 'alie', 'seed': 1})
         """
-        folder = folder or Path.cwd()
-        base = anchored(values, folder)
-        table = base.pop("sweep", {})
-        if not isinstance(table, Mapping):
-            raise InputError("Write the lists to sweep under a line that says [sweep].")
-        table = dict(table)
-        extras, exclusions = (_tables(table.pop(key, []), key) for key in ("also", "exclude"))
-        axes = [_axis(key, entries, folder) for key, entries in table.items()]
-        for key, count in Counter(key for axis in axes for key in _keys(axis)).items():
+        base = resolved(values, folder or Path.cwd())
+        table = base.pop("sweep", None) or {}
+        extras, exclusions = (_tables(table.pop(key, []), key) for key in NOT_AXES)
+        axes = [axis_of(key, entries) for key, entries in table.items()]
+        for key, count in Counter(key for axis in axes for key in keys_of(axis)).items():
             if count > 1:
                 raise InputError(f"{key} is swept twice under [sweep]. Keep one of its lists.")
         for key, options in map(_override, overrides):
-            if len(options) == 1 and not any({key} & _rivals(_keys(axis)) for axis in axes):
+            if len(options) == 1 and not any({key} & replaced_by(keys_of(axis)) for axis in axes):
                 base = merge(base, {key: options[0]})
             else:
-                axes = _laid_over(axes, key, options)
+                axes = overridden(axes, key, options)
         grids = [axes]
         for extra in extras:
             grids.append(axes)
-            for key, options in _options(extra, folder).items():
-                grids[-1] = _laid_over(grids[-1], key, options)
-        keys = tuple(dict.fromkeys(k for grid in grids for axis in grid for k in _keys(axis)))
+            for key, options in extra.items():
+                grids[-1] = overridden(grids[-1], key, options)
+        keys = tuple(dict.fromkeys(k for grid in grids for axis in grid for k in keys_of(axis)))
         _check_keys(keys, base)
-        points = [point for grid in grids for point in _product(grid)]
-        if base_sizes := (_rivals(keys) - set(keys)) & base.keys():  # where a cell keeps it
-            keys += tuple(base_sizes) * any(not point.keys() & _SIZES for point in points)
-        cells = _cells(base, keys, points, [_options(table, folder) for table in exclusions])
-        fixed = {key: value for key, value in base.items() if key not in _rivals(keys)}
+        points = [point for grid in grids for point in product(grid)]
+        # With `honest` swept, the base's `clients` still holds for the cells that set neither.
+        rivals = (replaced_by(keys) - set(keys)) & base.keys()
+        if rivals and any(rivals.isdisjoint(replaced_by(point)) for point in points):
+            keys += tuple(rivals)
+        cells = _cells(base, keys, points, exclusions)
+        fixed = {key: value for key, value in base.items() if key not in replaced_by(keys)}
         return cls(name, keys, Experiment.of(fixed), cells)
 
 
@@ -92,7 +93,7 @@ def load_sweep(file: Path | str | None = None, overrides: Iterable[str] = ()) ->
     if file is None:
         return Sweep.of({}, overrides)
     file = Path(file)
-    return Sweep.of(read_values(file), overrides, name=file.stem, folder=file.parent)
+    return Sweep.of(read_values(file), overrides, name=file.stem)
 
 
 def _check_keys(keys: tuple[str, ...], base: Values) -> None:
@@ -104,59 +105,18 @@ def _check_keys(keys: tuple[str, ...], base: Values) -> None:
             "There is nothing to sweep. Put lists under [sweep] in the file, "
             "or give one here, as in 'seed=[0,1,2]'."
         )
+    if "extends" in keys:
+        raise InputError("extends cannot be swept. Write it once, above [sweep].")
+    Experiment.check_keys(keys)
     for key in keys:
-        if key not in Experiment.model_fields:
-            raise unknown("key", key, Experiment.model_fields)
         if key in Experiment.keys_with("placement") and key not in DataSettings.model_fields:
             raise InputError(f"{key} holds for a whole sweep. Give it one value, above [sweep].")
 
 
-def _tables(entries: Any, name: str) -> list[Mapping[str, Any]]:
-    tables = entries if isinstance(entries, list) else [entries]
-    if not all(isinstance(table, Mapping) for table in tables):
+def _tables(entries: Any, name: str) -> list[dict[str, list[Any]]]:
+    if not all(isinstance(table, Mapping) for table in as_list(entries)):
         raise InputError(f'{name} takes tables, as in {name} = [{{attack = "none"}}].')
-    return tables
-
-
-def _one(key: str, value: Any, folder: Path) -> Values:
-    """Return the key in its one spelling with its value. An empty text unsets it."""
-    return anchored({key: None if value == "" else value}, folder)
-
-
-def _is_several(key: str, value: Any) -> bool:
-    """For a key whose value is a list anyway, only a list of lists is."""
-    if not isinstance(value, list):
-        return False
-    return not takes_list(key) or any(isinstance(entry, list) for entry in value)
-
-
-def _options(table: Mapping[str, Any], folder: Path) -> dict[str, list[Any]]:
-    """Return the values that an inner table gives each of its keys."""
-    options = {}
-    for spelt, value in table.items():
-        (key,) = _one(spelt, None, folder)
-        if key not in Experiment.model_fields:
-            raise unknown("key", key, Experiment.model_fields)
-        entries = value if _is_several(key, value) else [value]
-        options[key] = [_one(key, entry, folder)[key] for entry in _filled(key, entries)]
-    return options
-
-
-def _filled(key: str, entries: list[Any]) -> list[Any]:
-    if not entries:
-        raise InputError(f"The list of {key} is empty. Give it a value, or leave it out.")
-    return entries
-
-
-def _axis(key: str, entries: Any, folder: Path) -> Axis:
-    axis = []
-    for entry in _filled(key, entries if isinstance(entries, list) else [entries]):
-        if isinstance(entry, Mapping):
-            options = _options(entry, folder).items()
-            axis += _product([[{k: value} for value in values] for k, values in options])
-        else:
-            axis.append(_one(key, entry, folder))
-    return axis
+    return [options_in(table) for table in as_list(entries)]
 
 
 def _override(word: str) -> tuple[str, list[Any]]:
@@ -172,38 +132,7 @@ def _override(word: str) -> tuple[str, list[Any]]:
         return key, [parse_overrides([word])[key]]
     items = split_commas(text[1:-1].rstrip(", "))
     values = [parse_overrides([f"{key}={item}"])[key] for item in items if items != [""]]
-    return key, [None if value == "" else value for value in _filled(key, values)]
-
-
-def _keys(axis: Axis) -> list[str]:
-    return list(dict.fromkeys(key for entry in axis for key in entry))
-
-
-def _rivals(keys: Iterable[str]) -> set[str]:
-    """Either of `clients` and `honest` replaces both."""
-    keys = set(keys)
-    return keys | _SIZES if keys & _SIZES else keys
-
-
-def _laid_over(axes: list[Axis], key: str, options: list[Any]) -> list[Axis]:
-    """Give `key` these values. Where it is the first key of tables, they choose among those."""
-    result, placed, gone = [], False, _rivals([key])
-    for axis in axes:
-        if _keys(axis)[:1] == [key]:
-            chosen = ([e for e in axis if e.get(key) == v] or [{key: v}] for v in options)
-            result.append(list(itertools.chain.from_iterable(chosen)))
-            placed = True
-        else:
-            rest = [{k: v for k, v in entry.items() if k not in gone} for entry in axis]
-            result.append([entry for i, entry in enumerate(rest) if entry not in rest[:i]])
-    return result if placed else [*result, [{key: option} for option in options]]
-
-
-def _product(axes: list[Axis]) -> list[Values]:
-    entries = list(itertools.islice(itertools.product(*axes), MOST_CELLS + 1))
-    if len(entries) > MOST_CELLS:
-        raise InputError(f"The grid has over {MOST_CELLS:,} cells. Split it into several sweeps.")
-    return [{key: value for part in parts for key, value in part.items()} for parts in entries]
+    return key, [None if value == "" else value for value in not_empty(key, values)]
 
 
 def _cells(
