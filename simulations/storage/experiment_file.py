@@ -59,7 +59,8 @@ def resolved(values: Mapping[str, Any], folder: Path, chain: tuple[Path, ...] = 
     own = {key: None if value == "" else value for key, value in own.items()}
     Experiment.check_keys(own)
     base_table = base.pop("sweep", None) or {}
-    table = table is not None and axes.extended(base_table, table, own)
+    if table is not None:
+        table = axes.extended(base_table, table, own)
     return merge(base, own) | ({"sweep": table} if table else {})
 
 
@@ -149,7 +150,7 @@ def _anchored_lists(key: str, value: Any, base: Path, *, is_axis: bool = False) 
     if value is None or value == "":
         return None
     one = anchored({key: value}, base)[key]
-    return [one] if is_axis else one  # or a key that takes a list would be read as alternatives
+    return [one] if is_axis else one  # so that a list value is not read as alternatives
 
 
 def merge(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,11 +13,12 @@ from simulations.config import Experiment
 DATA, CODE = "data_fingerprint", "code_fingerprints"
 """The keys under which a run's summary holds its `Fingerprint`."""
 
+_DEFAULTS = Experiment().model_dump(mode="json")
+
 
 def folder_name(experiment: Experiment) -> str:
     """Return the name of an experiment's folder, which depends only on its identity."""
-    defaults = Experiment().identity().items()
-    own = dict(item for item in experiment.identity().items() if item not in defaults)
+    own = dict(item for item in experiment.identity().items() if item not in _DEFAULTS.items())
     digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]
     words = (Path(experiment.data).stem, experiment.aggregator, experiment.attack)
     return "-".join([*(re.sub(r"[^\w+]+", "_", word).strip("_")[:32] for word in words), digest])
@@ -29,7 +30,7 @@ def first_difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> st
     >>> first_difference({"lr": 0.1}, {"lr": 0.1, "server_samples": 5})
     'server_samples is 0, not 5'
     """
-    for key, default in Experiment().model_dump(mode="json").items():
+    for key, default in _DEFAULTS.items():
         if (old := stored.get(key, default)) != (new := wanted.get(key, default)):
             return f"{key} is {old!r}, not {new!r}"
     return None

@@ -8,18 +8,8 @@ from typing import Any
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings, Experiment, split_commas, takes_list
-from simulations.storage.axes import (
-    NOT_AXES,
-    Values,
-    as_list,
-    axis_of,
-    keys_of,
-    not_empty,
-    options_in,
-    overridden,
-    product,
-    replaced_by,
-)
+from simulations.storage import axes
+from simulations.storage.axes import Values
 from simulations.storage.experiment_file import merge, parse_overrides, read_values, resolved
 from simulations.storage.identity import folder_name
 
@@ -61,30 +51,32 @@ class Sweep:
         """
         base = resolved(values, folder or Path.cwd())
         table = base.pop("sweep", None) or {}
-        extras, exclusions = (_tables(table.pop(key, []), key) for key in NOT_AXES)
-        axes = [axis_of(key, entries) for key, entries in table.items()]
-        for key, count in Counter(key for axis in axes for key in keys_of(axis)).items():
+        extras, exclusions = (_tables(table.pop(key, []), key) for key in axes.NOT_AXES)
+        grid = [axes.axis_of(key, entries) for key, entries in table.items()]
+        for key, count in Counter(key for axis in grid for key in axes.keys_of(axis)).items():
             if count > 1:
                 raise InputError(f"{key} is swept twice under [sweep]. Keep one of its lists.")
         for key, options in map(_override, overrides):
-            if len(options) == 1 and not any({key} & replaced_by(keys_of(axis)) for axis in axes):
+            if len(options) == 1 and not any(key in axes.replaced_by(e) for a in grid for e in a):
                 base = merge(base, {key: options[0]})
             else:
-                axes = overridden(axes, key, options)
-        grids = [axes]
-        for extra in extras:
-            grids.append(axes)
+                grid = axes.overridden(grid, key, options)
+        grids = [grid]
+        for extra in extras:  # each repeats the grid, with its keys overridden
+            grids.append(grid)
             for key, options in extra.items():
-                grids[-1] = overridden(grids[-1], key, options)
-        keys = tuple(dict.fromkeys(k for grid in grids for axis in grid for k in keys_of(axis)))
+                grids[-1] = axes.overridden(grids[-1], key, options)
+        keys = tuple(
+            dict.fromkeys(k for each in grids for axis in each for k in axes.keys_of(axis))
+        )
         _check_keys(keys, base)
-        points = [point for grid in grids for point in product(grid)]
+        points = [point for each in grids for point in axes.product(each)]
         # With `honest` swept, the base's `clients` still holds for the cells that set neither.
-        rivals = (replaced_by(keys) - set(keys)) & base.keys()
-        if rivals and any(rivals.isdisjoint(replaced_by(point)) for point in points):
+        rivals = (axes.replaced_by(keys) - set(keys)) & base.keys()
+        if rivals and any(rivals.isdisjoint(axes.replaced_by(point)) for point in points):
             keys += tuple(rivals)
         cells = _cells(base, keys, points, exclusions)
-        fixed = {key: value for key, value in base.items() if key not in replaced_by(keys)}
+        fixed = {key: value for key, value in base.items() if key not in axes.replaced_by(keys)}
         return cls(name, keys, Experiment.of(fixed), cells)
 
 
@@ -92,8 +84,7 @@ def load_sweep(file: Path | str | None = None, overrides: Iterable[str] = ()) ->
     """Read a sweep from a file, if there is one, and then from KEY=VALUE overrides."""
     if file is None:
         return Sweep.of({}, overrides)
-    file = Path(file)
-    return Sweep.of(read_values(file), overrides, name=file.stem)
+    return Sweep.of(read_values(Path(file)), overrides, name=Path(file).stem)
 
 
 def _check_keys(keys: tuple[str, ...], base: Values) -> None:
@@ -114,9 +105,9 @@ def _check_keys(keys: tuple[str, ...], base: Values) -> None:
 
 
 def _tables(entries: Any, name: str) -> list[dict[str, list[Any]]]:
-    if not all(isinstance(table, Mapping) for table in as_list(entries)):
+    if not all(isinstance(table, Mapping) for table in axes.as_list(entries)):
         raise InputError(f'{name} takes tables, as in {name} = [{{attack = "none"}}].')
-    return [options_in(table) for table in as_list(entries)]
+    return [axes.options_in(table) for table in axes.as_list(entries)]
 
 
 def _override(word: str) -> tuple[str, list[Any]]:
@@ -132,7 +123,7 @@ def _override(word: str) -> tuple[str, list[Any]]:
         return key, [parse_overrides([word])[key]]
     items = split_commas(text[1:-1].rstrip(", "))
     values = [parse_overrides([f"{key}={item}"])[key] for item in items if items != [""]]
-    return key, [None if value == "" else value for value in not_empty(key, values)]
+    return key, [None if value == "" else value for value in axes.not_empty(key, values)]
 
 
 def _cells(
