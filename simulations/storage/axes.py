@@ -80,7 +80,7 @@ def extended(base: Mapping[str, Any], own: Mapping[str, Any], fixed: Values) -> 
 
     >>> base = {"seed": [0, 1], "lr": [0.1, 0.3], "attack": ["sf"]}
     >>> extended(base, {"seed": [7]}, {"lr": 0.5})
-    {'seed': [{'seed': 7}], 'attack': [{'attack': 'sf'}]}
+    {'seed': [7], 'attack': ['sf']}
     """
     if strange := [name for name in own if own[name] is None and name not in (*base, *NOT_AXES)]:
         raise unknown("list to drop", strange[0], base)
@@ -101,7 +101,8 @@ def extended(base: Mapping[str, Any], own: Mapping[str, Any], fixed: Values) -> 
                 new[name] = _select(_without(replaced, swept - keys), name, options) or new[name]
     position |= dict(zip(new, sorted(places), strict=True))
     lists = {n: rest for n, axis in old.items() if keys_of(rest := _without(axis, swept))} | new
-    table: Values = {name: lists[name] for name in sorted(lists, key=position.__getitem__)}
+    order = sorted(lists, key=position.__getitem__)
+    table = {n: [entry[n] if [*entry] == [n] else entry for entry in lists[n]] for n in order}
     return table | {name: v for name in NOT_AXES if (v := own.get(name, base.get(name)))}
 
 
