@@ -4,11 +4,17 @@ from simulations.sweep import Sweep, run_sweep
 from tests.simulations.runs import SMALL
 
 FAULTY = """
+import json
 import os
 import time
 from pathlib import Path
 
 import fl_robust
+from safetensors import safe_open
+
+def saved_round(file):
+    with safe_open(file, "pt") as checkpoint:
+        return json.loads(checkpoint.metadata()["state"])["round"]
 
 @fl_robust.register_rule("raises")
 def raises(x, f):
@@ -24,12 +30,13 @@ def sleeps(x, f):
 
 @fl_robust.register_rule("exits_once")
 def exits_once(x, f):
-    '''Dies in round 9, once the driver holds a checkpoint. Counts all its rounds.'''
+    '''Dies in round 9, once the driver holds a checkpoint past round 0. Counts all its rounds.'''
     folder = Path(__file__).parent
     with (folder / "calls").open("a") as file:
         file.write(".")
     if (folder / "calls").stat().st_size == 9:
-        while not list(folder.glob("**/runs/*exits_once*/checkpoint.safetensors")):
+        pattern = "**/runs/*exits_once*/checkpoint.safetensors"
+        while not any(map(saved_round, folder.glob(pattern))):
             time.sleep(0.05)
         os._exit(1)
     return x.mean(0)
