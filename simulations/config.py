@@ -316,9 +316,6 @@ class Experiment(DataSettings):
         return self.lr * self.lr_decay ** sum(round_ > after for after in self.lr_milestones)
 
 
-PLACEMENT_KEYS = frozenset(Experiment.keys_with("placement"))
-
-
 def takes_list(key: str) -> bool:
     """Tell whether a single value of this key is a list."""
     field = Experiment.model_fields.get(key)

@@ -20,10 +20,12 @@ from simulations.experiment import building, memory
 from simulations.experiment.plan import Plan
 from simulations.plugins import definitions
 from simulations.storage import run_folder as names
+from simulations.storage.checkpoint import Checkpoint
 from simulations.storage.files import csv_text, locked, write_json, write_text
 from simulations.storage.fingerprints import fingerprint, registered
+from simulations.storage.identity import folder_name
 from simulations.storage.metrics import DECLARED
-from simulations.storage.run_folder import Checkpoint, RunFolder, folder_name
+from simulations.storage.run_folder import RunFolder
 from simulations.training.adversary import Adversary, Dropouts
 from simulations.training.evaluation import Evaluator
 from simulations.training.loop import Loop
@@ -154,8 +156,6 @@ class Run:
                     loop.resume(checkpoint)
                     checkpoint.tensors.clear()
                 figures = loop.run(on_round, weights=weights) | self.engine.figures()
-                if declared := [vars(metric) for metric in loop.evaluator.declared]:
-                    figures[DECLARED] = declared
                 self.folder.save_tensors(names.MODEL, loop.state_dict())
                 return self._finish(figures)
 
@@ -172,7 +172,10 @@ class Run:
         if checkpoint:  # one that lists no constants holds the frozen weights among its buffers
             constants = checkpoint.state.get("constants", {})
             self.plan.adopt_constants(constants, f"the one that {folder.path} was begun with")
-        folder.begin(self.experiment, self._fingerprint.values() | self.engine.inputs(), checkpoint)
+        inputs = self._fingerprint.values() | self.engine.inputs()
+        if declared := (self.engine.evaluate or Evaluator(self.plan, self.plan.attack)).declared:
+            inputs[DECLARED] = [vars(metric) for metric in declared]
+        folder.begin(self.experiment, inputs, checkpoint)
         described = (folder.path / name for name in (names.CLIENTS, names.PREPROCESSING))
         if checkpoint is None or not all(path.exists() for path in described):
             self._describe()
@@ -194,7 +197,7 @@ class Run:
     def _finish(self, figures: Summary) -> Summary:
         """Write the summary, which marks the run as ended."""
         begun = self.folder.summary() or {}
-        kept = {key: begun[key] for key in names.INPUT_KEYS if key in begun}
+        kept = {key: begun[key] for key in (*names.INPUT_KEYS, DECLARED) if key in begun}
         ended = {"model_sha256": self.folder.model_digest(), "versions": _versions()}
         write_json(self.folder.path / names.SUMMARY, kept | figures | ended)
         return self.folder.summary() or {}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from simulations.cli.common import Out, Words, progress_bar, split_words
+from simulations.storage.metrics import describe_scores, metrics_of
 
 if TYPE_CHECKING:
     from simulations.runner import Run
@@ -41,9 +42,10 @@ def execute(job: "Run") -> None:
             if round_ and not begun:
                 print(f"Going on from round {round_}.", file=sys.stderr)
             begun = True
-            bar.update(task, completed=round_, description=(scores and headline(scores)) or None)
+            line = describe_scores(scores or {})
+            bar.update(task, completed=round_, description=line or None)
             if scores and bar.disable and round_ % (experiment.eval_every * quiet) == 0:
-                print(f"round {round_}/{experiment.rounds}: {headline(scores)}", file=sys.stderr)
+                print(f"round {round_}/{experiment.rounds}: {line}", file=sys.stderr)
 
         quiet = max(1, experiment.rounds // experiment.eval_every // 10)
         try:
@@ -76,22 +78,9 @@ def _opening(job: "Run") -> str:
     return "\n".join(lines)
 
 
-def headline(scores: Mapping[str, Any]) -> str:
-    """Put a model's main scores in a few words."""
-    forms = {
-        "test_accuracy": "test accuracy {:.1%}",
-        "test_rmse": "test RMSE {:.4g}",
-        "test_metric": "test metric {:.4g}",
-        "train_loss": "train loss {:.4g}",
-    }
-    return ", ".join(
-        form.format(scores[k]) for k, form in forms.items() if scores.get(k) is not None
-    )
-
-
 def closing_summary(summary: Mapping[str, Any]) -> str:
     """Say how a run ended, and whatever in it deserves a look."""
-    scores = headline(summary) or "no finite score"
+    scores = describe_scores(summary, metrics_of(summary)) or "no finite score"
     lines = [
         f"{summary['status'].capitalize()} after {summary['rounds']} rounds "
         f"({summary['seconds_per_round'] * 1e3:,.1f} ms each): {scores}"

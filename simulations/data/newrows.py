@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_robust.errors import InputError
-from simulations.config import DataSettings
+from simulations.config import DataSettings, Experiment
 from simulations.data.arrays import as_images
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
@@ -20,7 +20,8 @@ from simulations.data.unpacking import reading
 from simulations.models import build_model
 from simulations.models.objectives import predicted
 from simulations.storage.fingerprints import file_digests
-from simulations.storage.run_folder import MODEL, PREPROCESSING, RunFolder, changed_files
+from simulations.storage.identity import changed_files
+from simulations.storage.run_folder import MODEL, PREPROCESSING, RunFolder
 
 Saved = str | Path | dict[str, Any]
 """The path of a run's preprocessing.json, or its contents."""
@@ -70,8 +71,7 @@ def load_model(folder: str | Path) -> nn.Module:
     run = RunFolder(Path(folder))
     experiment, fitted = run.experiment(), read_preprocessing(run.path / PREPROCESSING)
     summary = run.summary() or {}
-    own = experiment.model_copy(update={"plugins": (), "loss": None, "metric": None})
-    if what := changed_files(summary, file_digests(own)):
+    if what := changed_files(summary, file_digests(Experiment(model=experiment.model))):
         raise InputError(
             f"{what} has changed since {run.path} was trained. Restore it, or if the model is the "
             f"same, build it yourself and load {MODEL} into it."

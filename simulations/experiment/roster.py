@@ -147,7 +147,7 @@ def _count(
 
 
 def _check_algorithm(experiment: Experiment) -> None:
-    for key in ("local_steps", "server_lr", "server_momentum"):
+    for key in Experiment.keys_with("fedavg"):
         changed = getattr(experiment, key) != Experiment.model_fields[key].default
         if changed and experiment.algorithm == "sgd":
             raise InputError(

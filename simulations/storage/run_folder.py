@@ -18,8 +18,6 @@ from simulations.storage.experiment_file import parse_toml
 from simulations.storage.files import csv_text, write_bytes, write_json, write_text
 from simulations.storage.folders import FolderKind, unusable
 from simulations.storage.identity import CODE, DATA, Fingerprint, first_difference
-from simulations.storage.identity import changed_files as changed_files
-from simulations.storage.identity import folder_name as folder_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,10 +34,6 @@ ENDED = ("completed", "diverged")
 _REPORTS = ("report.html", "curves.png", "results.csv")
 _FILES = (EXPERIMENT, CHECKPOINT, MODEL, CLIENTS, PREPROCESSING, *LOGS, *_REPORTS)
 _KIND = FolderKind("run", SUMMARY, format=1, required={"status": str}, results=_FILES)
-
-
-def code_files(experiment: Experiment) -> list[Path]:
-    return [file.path for file in experiment.code_files()]
 
 
 class RunFolder:

@@ -11,11 +11,10 @@ from fl_robust.layout import Parts
 from simulations.experiment.plan import Plan
 from simulations.models.objectives import build_metrics, predicted
 from simulations.plugins.loading import seeded, user_code
-from simulations.storage.metrics import METRICS, Scores
+from simulations.storage.metrics import DECLARED, METRICS, STATISTICS, Scores
 from simulations.storage.run_folder import INPUT_KEYS
-from simulations.training.statistics import Tally
 
-_SUMMARY_KEYS = (*INPUT_KEYS, "status", "round", "rounds", "guaranteed", "device", "metrics")
+_SUMMARY_KEYS = (*INPUT_KEYS, "status", "round", "rounds", "guaranteed", "device", DECLARED)
 
 
 class Evaluator:
@@ -34,7 +33,7 @@ class Evaluator:
         by_task = "worst_class_accuracy" if plan.data.classes else "test_rmse"
         self.names = ["train_loss", "test_loss", "test_accuracy", by_task]
         self.names += (metric.name for metric in metrics)
-        taken = {*METRICS, *_SUMMARY_KEYS, *Tally().figures(plan.roster)} - {"test_metric"}
+        taken = {*METRICS, *_SUMMARY_KEYS, *STATISTICS} - {"test_metric"}
         for name, count in Counter([*taken, *(metric.name for metric in metrics)]).items():
             if count > 1:
                 raise InputError(f"A run already records {name}. Rename your metric's function.")

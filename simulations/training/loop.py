@@ -14,8 +14,9 @@ from fl_robust import InputError, wire
 from fl_robust.layout import Parts
 from simulations.engines.base import Engine, Evaluate
 from simulations.plugins.loading import seeded, user_code
+from simulations.storage.checkpoint import Checkpoint
 from simulations.storage.metrics import Scores
-from simulations.storage.run_folder import INCIDENTS, METRICS, WEIGHTS, Checkpoint, RunFolder
+from simulations.storage.run_folder import INCIDENTS, METRICS, WEIGHTS, RunFolder
 from simulations.training.progress import OnRound, Progress
 from simulations.training.state import Stateful
 from simulations.training.statistics import Tally, measured_kappa
@@ -50,7 +51,7 @@ class Loop:
         stateful: Mapping[str, Stateful],
     ) -> None:
         self.engine, self.folder, self.strategy, self.grid = engine, folder, strategy, grid
-        self.evaluator, self._stateful = evaluate, stateful
+        self._evaluate, self._stateful = evaluate, stateful
         self._plan, self._experiment = engine.plan, engine.experiment
         self.round = 0
         self._seconds = 0.0  # of all rounds so far, without evaluations and checkpoints
@@ -72,7 +73,7 @@ class Loop:
                 INCIDENTS, (), [(self.round, node, kind, 0, f"in scoring: {reason}")]
             )
 
-        return self.evaluator(model, final=final, report=report)
+        return self._evaluate(model, final=final, report=report)
 
     def run(self, on_round: OnRound | None = None, *, weights: bool = False) -> dict[str, Any]:
         """Train up to the last round, and return the figures of the summary.

@@ -79,9 +79,7 @@ def test_a_frozen_parameter_that_training_moves_is_a_buffer(tmp_path, net):
 
 
 def test_a_frozen_parameter_that_moves_only_later_is_refused(tmp_path, net):
-    with pytest.raises(
-        InputError, match=r"the frozen parameter 'teacher'.*register_buffer"
-    ):
+    with pytest.raises(InputError, match=r"the frozen parameter 'teacher'.*register_buffer"):
         run(tmp_path / "run", model=net("follow_from=11"))
 
 

@@ -1,5 +1,3 @@
-import tomllib
-
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
@@ -7,11 +5,12 @@ from numpy.testing import assert_allclose
 from fl_robust import ATTACKS, RULES
 from fl_robust.spec import parse_spec
 from simulations.reproduce import PRESETS
+from simulations.storage.experiment_file import read_values
 from tests.simulations.reproduce.test_reproduce import command
 
 
 def lists(name):
-    return tomllib.loads(PRESETS[name].file.read_text())["sweep"]
+    return read_values(PRESETS[name].file)["sweep"]
 
 
 def built_in(registry):
