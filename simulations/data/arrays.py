@@ -10,10 +10,9 @@ import numpy as np
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.dataset import Rows, Source, check_size
-from simulations.data.formats import left_out
+from simulations.data.dataset import Samples, Source, check_size
+from simulations.data.files import left_out, open_uncompressed, reading, unpacked_size, zipped_size
 from simulations.data.names import some
-from simulations.data.unpacking import reading, unpacked_size, unpacking, zipped_size
 
 
 def read_npz(paths: list[Path], settings: DataSettings) -> Source:
@@ -27,7 +26,7 @@ def read_npz(paths: list[Path], settings: DataSettings) -> Source:
                 members = {name.removesuffix(".npy"): name for name in archive.namelist()}
                 pairs = _npz_pairs(list(members), path.name)[splits]
                 read = {key: _array(archive, members[key]) for pair in pairs for key in pair}
-        parts += [checked_rows(as_images(read[x]), read[y], path.name) for x, y in pairs]
+        parts += [checked_samples(as_images(read[x]), read[y], path.name) for x, y in pairs]
         if rest := [key for key in members if key not in read]:
             notes.append(left_out(rest, f"only {', '.join(read)} of {path.name} are read"))
     return replace(array_source(*parts), left_out=notes)
@@ -70,10 +69,12 @@ def read_libsvm(paths: list[Path], settings: DataSettings) -> Source:
     with reading(what, "If it is a table, set target."), ExitStack() as stack:
         most = settings.max_data_gb * 1e9
         check_size(sum(unpacked_size(path, most) for path in paths), names, settings)
-        found = load_svmlight_files([stack.enter_context(unpacking(path)) for path in paths])
+        found = load_svmlight_files(
+            [stack.enter_context(open_uncompressed(path)) for path in paths]
+        )
     check_size(sum(8 * math.prod(x.shape) for x in found[::2]), names, settings)
     parts = [
-        checked_rows(x.toarray(), _as_labels(y), path.name)
+        checked_samples(x.toarray(), _as_labels(y), path.name)
         for x, y, path in zip(found[::2], found[1::2], paths, strict=True)
     ]
     return array_source(*parts)
@@ -83,7 +84,7 @@ def _as_labels(y: np.ndarray) -> np.ndarray:
     return y.astype(np.int64) if (np.abs(y) < 2**53).all() and (y == y.round()).all() else y
 
 
-def array_source(train: Rows, test: Rows | None = None) -> Source:
+def array_source(train: Samples, test: Samples | None = None) -> Source:
     """Describe arrays: bytes are pixels, and rows within [-1, 1] count as scaled already."""
     x = train.x
     if test is not None and test.x.shape[1:] != x.shape[1:]:
@@ -96,7 +97,7 @@ def array_source(train: Rows, test: Rows | None = None) -> Source:
     return Source(train, test, scaled=bool(x.min() >= -1 and x.max() <= 1))
 
 
-def checked_rows(x: np.ndarray, y: np.ndarray, where: str) -> Rows:
+def checked_samples(x: np.ndarray, y: np.ndarray, where: str) -> Samples:
     """Pair inputs with one target each, refusing what no model could learn from."""
     if x.dtype.kind not in "biuf" or y.dtype.kind not in "biufUS":
         raise InputError(f"{where}: the inputs must be numbers, and the targets numbers or text.")
@@ -118,4 +119,4 @@ def checked_rows(x: np.ndarray, y: np.ndarray, where: str) -> Rows:
                 f"{where}: the {name} of sample {row} (from 0) holds NaN or an infinity. "
                 "Fill it in or leave the sample out."
             )
-    return Rows(x[:, None] if x.ndim == 1 else x, y.astype(str) if y.dtype.kind == "S" else y)
+    return Samples(x[:, None] if x.ndim == 1 else x, y.astype(str) if y.dtype.kind == "S" else y)

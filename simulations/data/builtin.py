@@ -15,7 +15,7 @@ import safetensors.numpy
 from filelock import FileLock
 
 from fl_robust.errors import InputError
-from simulations.data.dataset import Rows, Source
+from simulations.data.dataset import Samples, Source
 
 Arrays = dict[str, np.ndarray]
 
@@ -69,7 +69,7 @@ def read_built_in(name: str, data_dir: str | None) -> Source:
     """Read a named data set from `data_dir`, downloading it from its publisher if it is missing."""
     if name == "digits":
         arrays = _cached("digits", _read_digits)
-        return Source(Rows(arrays["x"], arrays["y"]), class_names=_DIGITS, pixel_max=16)
+        return Source(Samples(arrays["x"], arrays["y"]), class_names=_DIGITS, pixel_max=16)
     published = _PUBLISHED[name]
     root = Path(data_dir).expanduser() if data_dir else cache_folder() / "data"
     files = _find(published, root)
@@ -82,7 +82,7 @@ def read_built_in(name: str, data_dir: str | None) -> Source:
     for other, labels in _FIRST_LABELS.items():
         if other != name and arrays["y_train"][:8].tolist() == labels:
             raise InputError(f"{files[0].parent} holds {other}, not {name}. Check data_dir.")
-    train, test = (Rows(arrays[f"x_{part}"], arrays[f"y_{part}"]) for part in ("train", "test"))
+    train, test = (Samples(arrays[f"x_{part}"], arrays[f"y_{part}"]) for part in ("train", "test"))
     return Source(train, test, class_names=published.class_names, pixel_max=255)
 
 

@@ -1,7 +1,9 @@
-"""A table's columns: decide what each is, fit it on the training rows, and encode it."""
+"""Reading a table's columns as numbers, with either decimal mark, or as categories."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -9,13 +11,37 @@ import pandas as pd
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.cells import EMPTY, Numbers, read_numbers, read_words
-from simulations.data.names import column_key, fold, natural_order, some
-from simulations.data.preprocessing import Column, Preprocessing, mean_and_std
+from simulations.data.names import column_key, fold, tidy
+from simulations.data.preprocessing import Preprocessing
 from simulations.data.table import Table
 
 Kind = Literal["numbers", "words"] | None
-"""How to read a column. None: as its cells suggest."""
+"""How to read a column. With None, its cells decide."""
+
+EMPTY = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "\\n"})
+# These are empty only among numbers. Among words they may be a category: "complications: none".
+_EMPTY_AMONG_NUMBERS = EMPTY | {"none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"}
+_CURRENCY = "[$€£¥₹]"
+_WITH_SYMBOLS = re.compile(rf"([-+]?) ?{_CURRENCY}? ?([-+]?)(.*?) ?(?:(%)|{_CURRENCY})?")
+_DIGITS = {
+    mark: re.compile(
+        rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}})"
+        rf"(?:{point}\d*)?(?:e[-+]?\d+)?|{point}\d+(?:e[-+]?\d+)?",
+        re.ASCII,
+    )
+    for mark, point, group in ((".", r"\.", ","), (",", ",", r"\."))
+}
+_PLAIN = re.compile(r"[-+.\deE \n]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A column read as numbers."""
+
+    values: np.ndarray
+    """NaN where a cell is empty or holds something else."""
+    other: np.ndarray
+    """Marks the cells that hold something else."""
 
 
 def stacked(tables: Sequence[Table], key: str) -> np.ndarray:
@@ -63,12 +89,13 @@ def _is_numeric(tables: Sequence[Table], read: list[Numbers], key: str, kind: Ki
     if kind is None:
         texts = pd.Series(stacked(tables, key)[np.concatenate([part.other for part in read])])
         counts, values = texts.value_counts(), pd.Series(np.concatenate([p.values for p in read]))
-        # Words may have a few codes among them, but not a range of measurements, nor a site that
-        # wrote numbers. What a spreadsheet made a date or an error still looks like a number.
+        # A column of words may hold a few numeric codes, but not many different numbers, and no
+        # table may have mostly numbers in it. Dates and errors like #REF! are damaged numbers.
         few_codes = values.nunique() <= max(2, len(counts)) and all(
             4 * n < other or not n for n, other in zip(numbers, others, strict=True)
         )
-        if not sum(numbers) or (few_codes and 2 * _damaged(counts) < len(texts)):
+        damaged = sum(n for text, n in counts.items() if re.search(r"^#|\d", text))
+        if not sum(numbers) or (few_codes and 2 * damaged < len(texts)):
             return False
     table, part = next(pair for pair in zip(tables, read, strict=True) if pair[1].other.any())
     raise InputError(
@@ -78,68 +105,127 @@ def _is_numeric(tables: Sequence[Table], read: list[Numbers], key: str, kind: Ki
     )
 
 
-def _damaged(counts: pd.Series) -> int:
-    return sum(n for text, n in counts.items() if re.search(r"^#|\d", text))
+def read_number(text: str, mark: str) -> float:
+    """Read a number whose decimal mark is `mark`; NaN if `text` is none.
+
+    >>> read_number("1.234,5 €", ","), read_number("(12.5%)", "."), read_number("0,7", ".")
+    (1234.5, -0.125, nan)
+    """
+    text = fold(text).replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1]}"
+    elif text.endswith("-"):
+        text = f"-{text[:-1]}"
+    match = _WITH_SYMBOLS.fullmatch(text)
+    if not match or (match[1] and match[2]) or not _DIGITS[mark].fullmatch(match[3]):
+        return np.nan
+    digits = re.sub(rf"[^-+\de{mark}]", "", match[3]).replace(",", ".")
+    value = float(match[1] + match[2] + digits)
+    return np.nan if np.isinf(value) else value / 100 if match[4] else value
 
 
-def fit_columns(x: pd.DataFrame, scale: bool) -> tuple[Column, ...]:
-    """Find each column's categories, or its median, mean and spread."""
-    columns = []
-    for name, cells in x.items():
+def read_numbers(table: Table, keys: Iterable[str], settings: DataSettings) -> dict[str, Numbers]:
+    """Read columns as numbers. If `1,234` is ambiguous, the other columns give the mark."""
+    result, readings = {}, {}
+    for key in keys:
+        cells = table.cells[key].to_numpy()
         if cells.dtype == object:
-            categories = sorted(set(cells.unique()) - {""}, key=natural_order)
-            columns.append(Column(name=name, categories=tuple(categories)))
+            readings[key] = _TextNumbers(cells, settings)
         else:
-            fill = float(cells.median()) if cells.notna().any() else 0.0
-            mean, std = mean_and_std(cells.fillna(fill).to_numpy()) if scale else (0.0, 1.0)
-            columns.append(Column(name=name, fill=fill, mean=mean, std=std))
-    return tuple(columns)
+            empty = np.isin(cells, [read_number(text, ".") for text in settings.missing])
+            result[key] = Numbers(np.where(empty, np.nan, cells), np.zeros(len(cells), dtype=bool))
+    written = (reading for key, reading in readings.items() if key not in table.typed)
+    proven = {reading.mark for reading in written if reading.mark and reading.is_clean()}
+    proven |= {table.decimal} if result.keys() - table.typed else set()
+    for key, reading in readings.items():
+        mark = reading.mark or settings.decimal or (min(proven) if len(proven) == 1 else None)
+        position = None if mark else reading.first_ambiguous()
+        if key in table.typed:  # Stored numbers print with a point, whatever the text cells use.
+            mark, position = ".", None if settings.decimal == "." else reading.first_ambiguous(",")
+        # Where commas or tabs separate cells, 1.234 is taken as a fraction.
+        if position is not None and (
+            table.separator == ";" or "," in table.cells[key].iloc[position]
+        ):
+            fix = "Set decimal=. or decimal=, to say which mark starts the fraction."
+            fix = "Store it as a number." if key in table.typed else fix
+            raise InputError(
+                f"{table.cell(key, position)}, which may be a fraction or thousands. {fix}"
+            )
+        result[key] = reading.numbers(mark or ".")
+    return result
 
 
-def encode_columns(x: pd.DataFrame, columns: Sequence[Column], dtype: type) -> np.ndarray:
-    """Return the model's inputs. An empty or unknown category is all zeros."""
-    inputs: np.ndarray = np.zeros((sum(column.width for column in columns), len(x)), dtype=dtype)
-    at = 0
-    for column in columns:
-        cells = x[column.name]
-        if column.categories is None:
-            with np.errstate(over="ignore"):
-                inputs[at] = (cells.fillna(column.fill).to_numpy() - column.mean) / column.std
-        else:
-            index = _category_index(cells, column.categories)
-            inputs[at + index[index >= 0], np.flatnonzero(index >= 0)] = 1
-        at += column.width
-    return np.ascontiguousarray(inputs.T)
+class _TextNumbers:
+    """A text column's distinct cells, each read with a decimal point and with a decimal comma."""
+
+    def __init__(self, cells: np.ndarray, settings: DataSettings) -> None:
+        self.codes, self.texts = pd.factorize(cells)
+        self.by_mark: dict[str, np.ndarray] = {}
+        self.empty = self.texts == ""
+        if not self._read_quickly():
+            self.empty = np.array([fold(text) in _EMPTY_AMONG_NUMBERS for text in self.texts])
+            for mark in _DIGITS:
+                self.by_mark[mark] = np.array([read_number(text, mark) for text in self.texts])
+        for text in settings.missing:
+            self.empty |= np.array([fold(cell) == fold(text) for cell in self.texts])
+            for values in self.by_mark.values():
+                self.empty |= values == read_number(text, ".")
+        dots, commas = (np.isfinite(self.by_mark[mark]) & ~self.empty for mark in ".,")
+        votes = int((dots & ~commas)[self.codes].sum()) - int((commas & ~dots)[self.codes].sum())
+        self.mark = "." if votes > 0 else "," if votes < 0 else None
+        """The decimal mark that reads more of the cells than the other, if there is one."""
+
+    def _read_quickly(self) -> bool:
+        """Read a column of plain numbers at once, if it has one mark and that is surely decimal."""
+        joined = "\n".join(self.texts)
+        mark, other = ",." if "," in joined else ".,"
+        if other in joined or not _PLAIN.fullmatch(joined := joined.replace(mark, ".")):
+            return False
+        fractions = np.array([mark in text for text in self.texts])
+        if fractions.any() and all(
+            np.isfinite(read_number(text, other)) for text in self.texts[fractions][:20]
+        ):
+            return False
+        try:
+            values = np.array([text or "nan" for text in joined.split("\n")], dtype=np.float64)
+        except ValueError:
+            return False
+        if len(values) != len(self.texts) or np.isinf(values).any():
+            return False
+        self.by_mark = {mark: values, other: np.where(fractions, np.nan, values)}
+        return True
+
+    def is_clean(self) -> bool:
+        return bool((self.empty | np.isfinite(self.by_mark[self.mark or "."])).all())
+
+    def first_ambiguous(self, holding: str = "") -> int | None:
+        differ = (np.abs(self.by_mark["."] - self.by_mark[","]) > 0) & ~self.empty
+        differ[differ] = [holding in text for text in self.texts[differ]]
+        return int(differ[self.codes].argmax()) if differ.any() and self.is_clean() else None
+
+    def numbers(self, mark: str) -> Numbers:
+        values = np.where(self.empty, np.nan, self.by_mark[mark])
+        return Numbers(values[self.codes], (np.isnan(values) & ~self.empty)[self.codes])
 
 
-def _category_index(cells: pd.Series, categories: Sequence[str]) -> np.ndarray:
-    codes, words = pd.factorize(cells)
-    index = {fold(category): i for i, category in enumerate(categories)}
-    return np.array([index.get(fold(word), -1) for word in words], dtype=np.int64)[codes]
+def read_words(cells: np.ndarray, empty: Iterable[str]) -> np.ndarray:
+    """Read cells as categories, with "" for those in `empty`.
+
+    Case and stray spaces don't count, and a category takes its most common spelling.
+
+    >>> read_words(np.array(["No", " no", "No ", "2.0", "NA"], dtype=object), EMPTY).tolist()
+    ['No', 'No', 'No', '2', '']
+    """
+    codes, texts = pd.factorize(cells)
+    words = [_tidy_word(text) for text in texts]
+    counts: Counter[str] = Counter()
+    for text, count in zip(words, np.bincount(codes), strict=True):
+        counts[text] += count
+    spelling = {fold(text): text for text in sorted(counts, key=lambda t: (counts[t], t))}
+    spelling |= {fold(_tidy_word(text)): "" for text in empty}
+    return np.array([spelling[fold(text)] for text in words], dtype=object)[codes]
 
 
-def describe_columns(x: pd.DataFrame, columns: Sequence[Column]) -> list[str]:
-    """Say how each column of the training rows is read. Refuse one that matches no category."""
-    notes = []
-    for column in columns:
-        cells = x[column.name]
-        if column.categories is None:
-            note = "number" + (f", {cells.min():g} to {cells.max():g}" if cells.count() else "")
-            if empty := cells.isna().sum():
-                note += f"; {empty:,} empty cells count as {column.fill:g}"
-        else:
-            note = f"{len(column.categories)} categories ({some(column.categories)})"
-            filled = cells[cells != ""]
-            strange = filled[_category_index(filled, column.categories) < 0]
-            if len(strange) == len(filled) > 0 and column.categories:
-                raise InputError(
-                    f"The column {column.name!r} holds {some(strange.unique())}, but the "
-                    f"preprocessing knows only {some(column.categories)}. Use its spellings, or "
-                    "add these to its categories."
-                )
-            if len(filled) < len(cells):
-                note += f"; {len(cells) - len(filled):,} empty cells count as none of them"
-            if len(strange):
-                note += f"; {len(strange):,} cells ({some(strange.unique())}) count as empty"
-        notes.append(f"{column.name}: {note}")
-    return notes
+def _tidy_word(text: str) -> str:
+    """Drop a word's full stop, and the `.0` that a spreadsheet or pandas adds to a whole number."""
+    return re.sub(r"^([-+]?\d+)[.,]00?$|(?<=[^\W\d])\.$", r"\1", tidy(text))

@@ -39,7 +39,7 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Samples:
     """Samples as a source holds them. `x` is an array, or a table's DataFrame."""
 
     x: Any
@@ -50,7 +50,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
-    def take(self, rows: np.ndarray) -> "Rows":
+    def take(self, rows: np.ndarray) -> "Samples":
         """Return the rows at these positions."""
         site = None if self.site is None else self.site[rows]
         return replace(self, x=self.x.take(rows, axis=0), y=self.y[rows], site=site)
@@ -60,8 +60,8 @@ class Rows:
 class Source:
     """What a reader found, before anything is held out, fitted or scaled."""
 
-    train: Rows
-    test: Rows | None = None
+    train: Samples
+    test: Samples | None = None
     sites: tuple[str, ...] | None = None
     class_names: tuple[str, ...] | None = None
     """Given when the labels are already indices into these."""

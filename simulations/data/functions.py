@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fl_robust.errors import InputError, unknown
 from simulations.config import DataSettings
-from simulations.data.arrays import array_source, checked_rows
-from simulations.data.dataset import Rows, Source, check_size
-from simulations.data.formats import left_out
+from simulations.data.arrays import array_source, checked_samples
+from simulations.data.dataset import Samples, Source, check_size
+from simulations.data.files import left_out
 from simulations.data.images import as_channels
 from simulations.data.names import fold, some
 from simulations.data.preprocessing import MOST_CLASSES
@@ -91,7 +91,7 @@ def _by_client(value: Any) -> dict[str, Any] | None:
     return {str(name): part for name, part in value.items()} if isinstance(value, dict) else None
 
 
-def _rows(dataset: Any, what: str, settings: DataSettings, used: set[str]) -> Rows:
+def _rows(dataset: Any, what: str, settings: DataSettings, used: set[str]) -> Samples:
     if not _is_data_set(dataset):
         raise InputError(f"{what} is {type(dataset).__name__}, not a data set. {_FORMS}")
     if isinstance(dataset, DataLoader):
@@ -101,7 +101,7 @@ def _rows(dataset: Any, what: str, settings: DataSettings, used: set[str]) -> Ro
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         dataset = dataset.tensors
     if _is_arrays(dataset):
-        return checked_rows(_array(dataset[0]), _array(dataset[1]), what)
+        return checked_samples(_array(dataset[0]), _array(dataset[1]), what)
     sized = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     indexed = sized and not isinstance(dataset, IterableDataset)
     xs, ys = [], []
@@ -115,7 +115,7 @@ def _rows(dataset: Any, what: str, settings: DataSettings, used: set[str]) -> Ro
                 f"{what}: sample {len(xs) - 1} has shape {x.shape} and the first {xs[0].shape}. "
                 "Resize or pad them to one shape."
             )
-    return checked_rows(np.array(xs), np.array(ys), what)
+    return checked_samples(np.array(xs), np.array(ys), what)
 
 
 def _pair(sample: Any, what: str, settings: DataSettings, used: set[str]) -> tuple[Any, Any]:
@@ -145,7 +145,7 @@ def _array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _joined(parts: list[Rows]) -> Rows:
+def _joined(parts: list[Samples]) -> Samples:
     for other in parts[1:]:
         if other.x.shape[1:] != parts[0].x.shape[1:]:
             raise InputError(
@@ -153,10 +153,10 @@ def _joined(parts: list[Rows]) -> Rows:
                 f"{other.x.shape[1:]}. Resize or pad them to one shape."
             )
     site = np.repeat(np.arange(len(parts)), [len(rows) for rows in parts])
-    return Rows(np.concatenate([r.x for r in parts]), np.concatenate([r.y for r in parts]), site)
+    return Samples(np.concatenate([r.x for r in parts]), np.concatenate([r.y for r in parts]), site)
 
 
-def _check_numbering(sets: Iterable[tuple[str, Any, Rows]]) -> None:
+def _check_numbering(sets: Iterable[tuple[str, Any, Samples]]) -> None:
     """Refuse data sets that each number their own `classes`, as ImageFolders do, and disagree."""
     meant: dict[int, tuple[str, str]] = {}
     for what, dataset, rows in sets:

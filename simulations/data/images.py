@@ -11,10 +11,9 @@ from PIL import Image, ImageOps
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.dataset import Rows, Source, check_size
-from simulations.data.formats import unread, visible
+from simulations.data.dataset import Samples, Source, check_size
+from simulations.data.files import reading, unread, visible
 from simulations.data.preprocessing import Preprocessing
-from simulations.data.unpacking import reading
 
 LARGEST_DEFAULT_SIDE = 64
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
@@ -35,7 +34,7 @@ def read_image_folders(
     shape = given.scaling.shape if given and given.scaling else _shape(listings[0][0], settings)
     count = sum(len(files) for files, _ in listings)
     check_size(4 * count * math.prod(shape), f"{count:,} images of shape {shape}", settings)
-    train, *test = (Rows(read_images(files, shape), np.array(y)) for files, y in listings)
+    train, *test = (Samples(read_images(files, shape), np.array(y)) for files, y in listings)
     note = f"images: {'grey' if shape[0] == 1 else 'RGB'}, {shape[2]}x{shape[1]} pixels"
     read = [file for files, _ in listings for file in files]
     why = "only images in the class folders of one training and one test split are read"

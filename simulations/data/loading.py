@@ -10,10 +10,11 @@ from torch import Tensor
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data import partitions
-from simulations.data.dataset import Data, Rows, Source, check_size
-from simulations.data.formats import left_out
+from simulations.data.dataset import Data, Samples, Source, check_size
+from simulations.data.files import left_out
 from simulations.data.names import some
 from simulations.data.preprocessing import (
+    Column,
     Preprocessing,
     Target,
     class_names,
@@ -40,7 +41,7 @@ def load_data(settings: DataSettings, shared: Collection[str] = ()) -> Data:
     fitted = given or fit_preprocessing(source, train, classes, settings)
     dtype = getattr(torch, settings.dtype)
     check_size((len(train) + len(test)) * fitted.width * dtype.itemsize, "The data", settings)
-    x_train, x_test = (fitted.inputs(rows.x, dtype) for rows in (train, test))
+    x_train, x_test = (fitted.apply(rows.x, dtype) for rows in (train, test))
     y_train, y_test = (_targets(rows, source, fitted.target, dtype) for rows in (train, test))
     # Pixels are hashed as bytes, which are a quarter of the size of the inputs.
     hashed = (train.x, test.x) if fitted.scaling else (x_train, x_test)
@@ -74,7 +75,7 @@ def _classes(source: Source, settings: DataSettings) -> tuple[str, ...] | None:
 
 
 def fit_preprocessing(
-    source: Source, train: Rows, classes: tuple[str, ...] | None, settings: DataSettings
+    source: Source, train: Samples, classes: tuple[str, ...] | None, settings: DataSettings
 ) -> Preprocessing:
     """Fit the scaling or the columns to the training rows of `source`."""
     scale = not source.scaled if settings.standardize is None else settings.standardize
@@ -82,12 +83,11 @@ def fit_preprocessing(
     target = Target(name=source.target, classes=classes, mean=mean, std=std)
     if isinstance(train.x, np.ndarray):
         return Preprocessing(target=target, scaling=fit_scaling(train.x, source, scale, settings))
-    from simulations.data.columns import fit_columns
+    columns = tuple(Column.fit(name, cells, scale) for name, cells in train.x.items())
+    return Preprocessing(target=target, columns=columns)
 
-    return Preprocessing(target=target, columns=fit_columns(train.x, scale))
 
-
-def _targets(rows: Rows, source: Source, target: Target, dtype: torch.dtype) -> Tensor:
+def _targets(rows: Samples, source: Source, target: Target, dtype: torch.dtype) -> Tensor:
     if target.classes is None:
         y = torch.from_numpy(target.encode(rows.y)).to(dtype)
         if not y.isfinite().all():
@@ -100,13 +100,10 @@ def _targets(rows: Rows, source: Source, target: Target, dtype: torch.dtype) -> 
     )
 
 
-def _notes(source: Source, train: Rows, fitted: Preprocessing) -> list[str]:
+def _notes(source: Source, train: Samples, fitted: Preprocessing) -> list[str]:
     """Say what was decided about the data. There is nothing to say of labels that came named."""
     notes, target = list(source.notes), fitted.target
-    if fitted.columns is not None:
-        from simulations.data.columns import describe_columns
-
-        notes += describe_columns(train.x, fitted.columns)
+    notes += [f"{c.name}: {c.describe(train.x[c.name])}" for c in fitted.columns or ()]
     name = f"{target.name}: the target," if target.name else "target:"
     if target.classes is None:
         scaled = f", mean {target.mean:g}, sd {target.std:g}" if target.std != 1 else ""

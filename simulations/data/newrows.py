@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.arrays import as_images
+from simulations.data.files import reading
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
 from simulations.data.spellings import NEW, check_categories
-from simulations.data.unpacking import reading
 from simulations.models import build_model
 from simulations.models.objectives import predicted
 from simulations.storage.fingerprints import file_digests
@@ -51,7 +51,7 @@ def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Tensor:
     else:
         x = np.asarray(samples)
         x = x if fitted.scaling and x.shape[1:] == fitted.scaling.shape else as_images(x)
-    return fitted.inputs(x, getattr(torch, options.dtype))
+    return fitted.apply(x, getattr(torch, options.dtype))
 
 
 def predictions(outputs: Tensor, preprocessing: Saved) -> list[Any]:
@@ -88,7 +88,7 @@ def load_model(folder: str | Path) -> nn.Module:
 def _table(samples: Any, names: list[str], settings: DataSettings) -> Any:
     import pandas as pd
 
-    from simulations.data.tablefile import read_table_files
+    from simulations.data.tables import read_table_files
     from simulations.data.typedfiles import frame_table
 
     if isinstance(samples, str | Path):

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -14,8 +14,11 @@ from torch import Tensor
 from fl_robust.errors import InputError
 from simulations.config import DataSettings, split_reference
 from simulations.data.dataset import Source
+from simulations.data.files import reading
 from simulations.data.names import fold, label_name, natural_order, some
-from simulations.data.unpacking import reading
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_GUESSED_CLASSES = 20
 MOST_CLASSES = 10_000
@@ -67,6 +70,49 @@ class Column(_Record):
     def width(self) -> int:
         """The number of inputs that the column becomes."""
         return 1 if self.categories is None else len(self.categories)
+
+    @classmethod
+    def fit(cls, name: str, cells: "pd.Series", scale: bool) -> Self:
+        """Find a column's categories, or its median, mean and standard deviation."""
+        if cells.dtype == object:
+            categories = sorted(set(cells.unique()) - {""}, key=natural_order)
+            return cls(name=name, categories=tuple(categories))
+        fill = float(cells.median()) if cells.notna().any() else 0.0
+        mean, std = mean_and_std(cells.fillna(fill).to_numpy()) if scale else (0.0, 1.0)
+        return cls(name=name, fill=fill, mean=mean, std=std)
+
+    def encode(self, cells: "pd.Series") -> np.ndarray:
+        """Return the inputs in shape (width, rows). An empty or unknown category is all zeros."""
+        if self.categories is not None:
+            return np.arange(self.width)[:, None] == self._category_index(cells)
+        with np.errstate(over="ignore"):
+            return (cells.fillna(self.fill).to_numpy()[None] - self.mean) / self.std
+
+    def describe(self, cells: "pd.Series") -> str:
+        """Say how the training cells are read. Refuse them if none is a known category."""
+        if self.categories is None:
+            note = "number" + (f", {cells.min():g} to {cells.max():g}" if cells.count() else "")
+            empty = cells.isna().sum()
+            return note + (f"; {empty:,} empty cells count as {self.fill:g}" if empty else "")
+        note = f"{len(self.categories)} categories ({some(self.categories)})"
+        filled = cells[cells != ""]
+        unknown = filled[self._category_index(filled) < 0]
+        if len(unknown) == len(filled) > 0 and self.categories:
+            raise InputError(
+                f"The column {self.name!r} holds {some(unknown.unique())}, but the preprocessing "
+                f"knows only {some(self.categories)}. Use its spellings, or add these to its "
+                "categories."
+            )
+        if len(filled) < len(cells):
+            note += f"; {len(cells) - len(filled):,} empty cells count as none of them"
+        if len(unknown):
+            note += f"; {len(unknown):,} cells ({some(unknown.unique())}) count as empty"
+        return note
+
+    def _category_index(self, cells: "pd.Series") -> np.ndarray:
+        codes, words = cells.factorize()
+        index = {fold(category): i for i, category in enumerate(self.categories or ())}
+        return np.array([index.get(fold(word), -1) for word in words], dtype=np.int64)[codes]
 
 
 class Scaling(_Record):
@@ -126,7 +172,7 @@ class Preprocessing(_Record):
             return math.prod(self.scaling.shape)
         return sum(column.width for column in self.columns or ())
 
-    def inputs(self, x: Any, dtype: torch.dtype) -> Tensor:
+    def apply(self, x: Any, dtype: torch.dtype) -> Tensor:
         """Return the model's inputs for an array, or for a table's columns as they were read."""
         if isinstance(x, np.ndarray):
             if self.scaling is None:
@@ -135,10 +181,10 @@ class Preprocessing(_Record):
             if x.dtype == np.uint8:
                 return result
         else:
-            from simulations.data.columns import encode_columns
-
-            wide = np.float64 if dtype == torch.float64 else np.float32
-            result = torch.from_numpy(encode_columns(x, self.columns or (), wide)).to(dtype)
+            encoded = [column.encode(x[column.name]) for column in self.columns or ()]
+            with np.errstate(over="ignore"):
+                stacked = np.concatenate(encoded, dtype="f8" if dtype == torch.float64 else "f4")
+            result = torch.from_numpy(np.ascontiguousarray(stacked.T)).to(dtype)
         if not result.isfinite().all():
             raise InputError(
                 f"An input is NaN or too large for {dtype}. Correct it, or set standardize=true."

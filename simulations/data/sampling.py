@@ -5,12 +5,14 @@ import numpy as np
 from fl_robust.errors import InputError
 from fl_robust.seeding import stream
 from simulations.config import DataSettings
-from simulations.data.dataset import Rows, Source
+from simulations.data.dataset import Samples, Source
 
 DEFAULT_TEST_FRACTION = 0.2
 
 
-def train_and_test(source: Source, classify: bool, settings: DataSettings) -> tuple[Rows, Rows]:
+def train_and_test(
+    source: Source, classify: bool, settings: DataSettings
+) -> tuple[Samples, Samples]:
     """Hold out the test rows, then draw the sample of training rows that `settings` asks for."""
     train, test, fraction = source.train, source.test, settings.test_fraction
     if settings.test_data and fraction is not None:
@@ -31,7 +33,7 @@ def train_and_test(source: Source, classify: bool, settings: DataSettings) -> tu
     return train, test
 
 
-def _held_out(rows: Rows, classify: bool, fraction: float, seed: int) -> np.ndarray:
+def _held_out(rows: Samples, classify: bool, fraction: float, seed: int) -> np.ndarray:
     """Mark the same share of every class at every site, as nearly as whole rows allow.
 
     The rows are shuffled, grouped, and picked at even steps. The first of each group always

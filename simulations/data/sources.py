@@ -9,7 +9,7 @@ from simulations.config import DataSettings, built_in_name, split_reference
 from simulations.data import arrays
 from simulations.data.builtin import read_built_in
 from simulations.data.dataset import Source
-from simulations.data.formats import Kind, kind_of, left_out, stem, tables_in, unread
+from simulations.data.files import Kind, kind_of, left_out, stem, tables_in, unread
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.unused import FUNCTION_KEYS, agreed_keys, refuse_unused, unused_keys
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from fl_robust.errors import InputError
-from simulations.data.dataset import Rows, Source
+from simulations.data.dataset import Samples, Source
 from simulations.data.names import fold, label_name, natural_order, some
 from simulations.data.preprocessing import Preprocessing
 
@@ -42,7 +42,7 @@ _CONSENSUS = 3
 """So many sites with the very same classes suggest that these are all the classes."""
 
 
-def held_by_site(source: Source, column: Callable[[Rows], np.ndarray]) -> dict[str, set[str]]:
+def held_by_site(source: Source, column: Callable[[Samples], np.ndarray]) -> dict[str, set[str]]:
     """Return the values of one column at each site and in the test rows, without empty cells."""
     held: dict[str, set[str]] = {site: set() for site in source.sites or ["the training rows"]}
     sites, values = list(held), column(source.train).tolist()

@@ -97,9 +97,9 @@ class Header:
             raise InputError(f"{file} starts with numbers. Add a row of column names on top.")
 
 
-def find_header(rows: list[list[str]], landmarks: Collection[str]) -> Header:
+def find_header(rows: list[list[str]], expected: Collection[str]) -> Header:
     """Find the first well-filled row, which a title is not, preferring one with a landmark."""
-    wanted = set(map(column_key, landmarks))
+    wanted = set(map(column_key, expected))
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     least = max(2, int(np.median([count for count in filled if count] or [0])) // 2 + 1)
     candidates = [i for i, count in enumerate(filled) if count >= least]

@@ -1,6 +1,7 @@
 """Tables as data: one file, or a folder with one for each client."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,19 +10,28 @@ import pandas as pd
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.cells import EMPTY, read_numbers, read_words
-from simulations.data.columns import Kind, fitted_kinds, read_columns, stacked
-from simulations.data.dataset import Rows, Source
-from simulations.data.formats import is_text, left_out, stem
+from simulations.data.columns import (
+    EMPTY,
+    Kind,
+    fitted_kinds,
+    read_columns,
+    read_numbers,
+    read_words,
+    stacked,
+)
+from simulations.data.csvfiles import read_csv
+from simulations.data.dataset import Samples, Source, check_size
+from simulations.data.files import is_text, left_out, reading, stem, unpacked_size, zipped_size
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.partitions import site_column
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.spellings import check_labels, held_by_site
-from simulations.data.table import Table
-from simulations.data.tablefile import read_table_files
+from simulations.data.table import MEMORY_PER_BYTE, Table
+from simulations.data.typedfiles import parquet_size, read_parquet, read_workbook
 
 MOST_GUESSED_CATEGORIES = 100
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|row|rownames|unnamed(: 0| 1))|.*[a-z]I[dD]")
+_REPLACE = "If it is damaged, copy it again, or save it again as .csv."
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean):?")
 
 
@@ -57,7 +67,7 @@ def read_tables(
         notes.append(f"{tables[0].names[column_key(site)]}: the client ({some(sites)})")
 
     def with_targets(y: np.ndarray) -> Source:
-        rows, name = Rows(x, y), tables[0].names[column_key(target)]
+        rows, name = Samples(x, y), tables[0].names[column_key(target)]
         test = rows.take(np.flatnonzero(~trains)) if tests else None
         train = replace(rows.take(np.flatnonzero(trains)) if tests else rows, site=index)
         return Source(train, test, sites, target=name, notes=notes, left_out=unread)
@@ -69,6 +79,32 @@ def read_tables(
             words = with_targets(read_words(stacked(tables, column_key(target)), ()))
             check_labels(held_by_site(words, lambda rows: rows.y), settings.distinct)
         raise
+
+
+def read_table_files(
+    files: list[Path], expected: Collection[str], settings: DataSettings
+) -> list[Table]:
+    """Read tables of any format. The `expected` column names help to find their headers."""
+    size, tables = 0, []
+    for file in files:
+        with reading(file.name, _REPLACE):
+            size += _content_size(file, settings.max_data_gb * 1e9 / MEMORY_PER_BYTE)
+        what = f"Reading {size / 1e6:,.0f} MB of tables, up to {file.name},"
+        check_size(size * MEMORY_PER_BYTE, what, settings)
+    for file in files:
+        with reading(file.name, _REPLACE):
+            if file.suffix.lower() == ".parquet":
+                tables.append(read_parquet(file))
+            else:
+                read = read_csv if is_text(file) else read_workbook
+                tables.append(read(file, expected, settings))
+    return tables
+
+
+def _content_size(file: Path, most: float) -> int:
+    if file.suffix.lower() == ".parquet":
+        return parquet_size(file)
+    return unpacked_size(file, most) if is_text(file) else zipped_size(file)
 
 
 def _one_of_each_name(

@@ -14,7 +14,7 @@ import pandas as pd
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.dataset import check_size
-from simulations.data.formats import left_out
+from simulations.data.files import left_out
 from simulations.data.names import column_key
 from simulations.data.table import (
     MEMORY_PER_BYTE,
@@ -82,11 +82,11 @@ def frame_table(file: str, frame: pd.DataFrame, rows: Any) -> Table:
     return Table(file, pd.DataFrame(columns).set_axis(rows), names, typed=frozenset(typed))
 
 
-def read_workbook(file: Path, landmarks: Collection[str], settings: DataSettings) -> Table:
+def read_workbook(file: Path, expected: Collection[str], settings: DataSettings) -> Table:
     """Read the sheet that holds the table. Others, such as notes or a codebook, are named."""
     sheets, merged = _sheets(file, settings)
     headers = {
-        name: find_header([list(map(_text, row)) for row in rows[:ROWS_SEARCHED]], landmarks)
+        name: find_header([list(map(_text, row)) for row in rows[:ROWS_SEARCHED]], expected)
         for name, rows in sheets.items()
     }
     # A codebook names the target too, but it is smaller than the table that it describes.

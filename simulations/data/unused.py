@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fl_robust.errors import InputError
 from fl_robust.spec import parse_spec
 from simulations.config import DataSettings, built_in_name, split_reference
-from simulations.data.formats import is_text, kind_of, tables_in
+from simulations.data.files import is_text, kind_of, tables_in
 from simulations.data.names import column_key
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import pytest
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.loading import load_data
-from simulations.data.tablefile import read_table_files
+from simulations.data.tables import read_table_files
 
 WORDS = ["tall", "Main St", "see chart", "follow up", "12", "left arm", "5 ft", "Smith"]
 

@@ -8,7 +8,7 @@ import torch
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data import tablefile
+from simulations.data import csvfiles
 from simulations.data.loading import load_data
 from simulations.data.newrows import predictions, prepare
 
@@ -113,7 +113,7 @@ REFUSED = [
 def test_a_damaged_or_ambiguous_table_is_refused_for_its_cause(
     table, text, more, message, long_text, monkeypatch
 ):
-    monkeypatch.setattr(tablefile, "_LONG_TEXT", long_text)
+    monkeypatch.setattr(csvfiles, "_LONG_TEXT", long_text)
     with pytest.raises(InputError, match=message):
         table(text, **more)
 
@@ -136,7 +136,7 @@ def test_each_fix_that_a_message_names_works(table):
 
 @pytest.mark.parametrize("text", SAME.values(), ids=SAME)
 def test_the_quicker_reading_of_long_tables_gives_the_same(table, text, monkeypatch):
-    monkeypatch.setattr(tablefile, "_LONG_TEXT", 0)
+    monkeypatch.setattr(csvfiles, "_LONG_TEXT", 0)
     assert table(text).x_train.tolist() == INPUTS
     assert table(text, missing=2.25).x_train[1, 2] == 1.5
 

@@ -1,9 +1,13 @@
-"""What kind of data a path holds, and which of a folder's files count. Light to import."""
+"""Data files: telling their kind, listing a folder, and opening them safely. Light to import."""
 
+import bz2
+import gzip
+import zipfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, BinaryIO, Literal
 
 from fl_robust.errors import InputError, unknown
 from simulations.config import BUILT_IN
@@ -11,15 +15,15 @@ from simulations.data.names import natural_order, some
 
 Kind = Literal["tables", "images", "arrays", "LIBSVM lines"]
 
-WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet",)
-_TEXT_TABLES, _PACKED = (".csv", ".tsv", ".tab"), (".gz", ".bz2")
+_TEXT_TABLES, _TYPED_TABLES = (".csv", ".tsv", ".tab"), (".xlsx", ".xlsm", ".parquet")
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _TO_CONVERT = {".xls", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".xz", ".zst", ".feather"}
 _TO_CONVERT |= {".npy", ".pt", ".pth", ".pkl", ".pickle", ".h5", ".mat"}
 _HIDDEN = (".", "~$")
 
 
 def kind_of(path: Path, table_wanted: bool) -> Kind:
-    """Tell what a file or folder holds. `table_wanted` decides where its name does not."""
+    """Tell what a file or folder holds. With `table_wanted`, an unclear one is a table."""
     suffix = path.suffix.lower()
     if not path.exists():
         hint = "Check the path." if suffix else unknown("data set", path.name, BUILT_IN)
@@ -48,8 +52,8 @@ def tables_in(path: Path) -> list[Path]:
 
 
 def is_text(table: Path) -> bool:
-    """Tell whether a table has an encoding and a separator."""
-    return table.suffix.lower() not in WORKBOOKS + PARQUET
+    """Tell whether a table is a text file, with an encoding and a separator."""
+    return table.suffix.lower() not in _TYPED_TABLES
 
 
 def stem(table: Path) -> str:
@@ -58,15 +62,15 @@ def stem(table: Path) -> str:
     >>> stem(Path("St. Mary.csv.gz")), stem(Path("test.xlsx"))
     ('St. Mary', 'test')
     """
-    return _unpacked(table).stem
+    return _uncompressed(table).stem
 
 
-def _unpacked(file: Path) -> Path:
-    return file.with_suffix("") if file.suffix.lower() in _PACKED else file
+def _uncompressed(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() in _OPENERS else file
 
 
 def _is_table(file: Path) -> bool:
-    return _unpacked(file).suffix.lower() in _TEXT_TABLES or not is_text(file)
+    return _uncompressed(file).suffix.lower() in _TEXT_TABLES or not is_text(file)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -76,7 +80,7 @@ def visible(folder: Path) -> list[Path]:
 
 
 def unread(folder: Path, read: Iterable[Path], why: str) -> list[str]:
-    """Name all that is in `folder` but hidden files and those `read`, with a line for each type."""
+    """Return notes on the visible files under `folder` that were not `read`, one per suffix."""
     files = {file.absolute() for file in read}
     entered = {parent for inner in {f.parent for f in files} for parent in (inner, *inner.parents)}
     by_type: dict[str, list[str]] = defaultdict(list)
@@ -97,3 +101,34 @@ def left_out(names: list[str], why: str) -> str:
     """
     count = f" ({len(names):,} in all)" if len(names) > 30 else ""
     return f"{some(names, 30, 200)}{count}: left out, as {why}"
+
+
+@contextmanager
+def reading(what: str, fix: str) -> Iterator[None]:
+    """Turn any exception into an `InputError`, since a damaged file can raise any type."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise InputError(f"Cannot read {what} ({cause}). {fix}") from error
+
+
+def open_uncompressed(file: Path) -> BinaryIO:
+    """Open a file for its bytes, through gzip or bzip2 if its name says so."""
+    return _OPENERS.get(file.suffix.lower(), open)(file, "rb")
+
+
+def unpacked_size(file: Path, most: float) -> int:
+    """Return a file's uncompressed size without holding it. Counting stops soon after `most`."""
+    if file.suffix.lower() not in _OPENERS:
+        return file.stat().st_size
+    with open_uncompressed(file) as stream:
+        return stream.seek(int(min(1.1 * most + 1, 2**62)))
+
+
+def zipped_size(file: Path) -> int:
+    """Return the bytes in a zip archive. zipfile gives no more of a member than it declares."""
+    with zipfile.ZipFile(file) as archive:
+        return sum(item.file_size for item in archive.infolist())
