@@ -1,12 +1,13 @@
 """A module and its loss as a function from flat parameters to a flat gradient."""
 
 import copy
+import math
 import threading
 
 import torch
 from torch import Tensor, nn
 
-from clients.batches import Batch
+from clients.batches import Batch, Inputs
 from clients.replica import Loss, Replica
 from fl_robust import InputError
 from fl_robust.layout import Layout, Parts
@@ -25,7 +26,7 @@ class Learner:
     """Computes gradients for any number of clients. Each thread has its own copy of `model`.
 
     `static` promises that the model and the loss launch the same kernels for every batch of one
-    size. On a GPU they are then replayed as a CUDA graph.
+    size. On a GPU, steps on a tensor of inputs are then replayed as a CUDA graph.
     """
 
     def __init__(
@@ -41,33 +42,32 @@ class Learner:
         self._threads = threading.local()
 
     def gradient(
-        self, layout: Layout, model: Parts, x: Tensor, y: Tensor, *, seed: int, weight_decay: float
+        self, layout: Layout, model: Parts, x: Inputs, y: Tensor, *, seed: int, weight_decay: float
     ) -> Parts:
         """Return the gradient of the loss plus weight_decay/2 |parameters|^2, then new buffers.
 
-        `seed` decides dropout. This thread's next call overwrites the gradient.
+        `seed` seeds dropout. The next call in this thread overwrites the returned gradient.
         """
         replica = self._replica(layout, model)
         replica.set_training(True)
-        if len(x) == 1 and replica.normalises:  # BatchNorm refuses a single sample
-            x, y = torch.cat([x, x]), torch.cat([y, y])
-        if self._replays and len(x) <= CHUNK:
+        if len(x) == 1 and replica.has_batch_norm:  # BatchNorm refuses a single sample
+            x, y = x[[0, 0]], y[[0, 0]]
+        if self._replays and isinstance(x, Tensor) and len(x) <= CHUNK:
             replica.replay(self.loss, x, y, seed)
         elif len(x) <= CHUNK:
             replica.differentiate(self.loss(replica.forward(x, seed), y))
         else:
             total = torch.zeros_like(replica.gradient)
-            pieces = -(-len(x) // CHUNK)
-            for i, (xs, ys) in enumerate(
-                zip(x.tensor_split(pieces), y.tensor_split(pieces), strict=True)
-            ):
+            start = 0
+            for i, ys in enumerate(y.tensor_split(math.ceil(len(y) / CHUNK))):
+                xs, start = x[start : start + len(ys)], start + len(ys)
                 replica.differentiate(self.loss(replica.forward(xs, seed + i), ys))
                 total.add_(replica.gradient, alpha=len(xs) / len(x))
             replica.gradient.copy_(total)
         if weight_decay:
             for span in replica.trained_spans:
                 replica.gradient[span].add_(model[0][span], alpha=weight_decay)
-        replica.check_roles(model)
+        replica.check_buffers(model)
         return (replica.gradient, *replica.read_buffers())
 
     def batch_gradient(
@@ -77,7 +77,7 @@ class Learner:
         x, y, seed = batch.gathered()
         return self.gradient(layout, model, x, y, seed=seed, weight_decay=weight_decay)
 
-    def predict(self, layout: Layout, model: Parts, x: Tensor, batch_size: int = 256) -> Tensor:
+    def predict(self, layout: Layout, model: Parts, x: Inputs, batch_size: int = 256) -> Tensor:
         """Return the model's outputs in evaluation mode."""
         replica = self._replica(layout, model)
         replica.set_training(False)

@@ -1,5 +1,6 @@
-"""A copy of a module whose tensors are bound to a layout's flat parts."""
+"""One thread's copy of a model, which is loaded from flat vectors and gives a flat gradient."""
 
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clients.batches import Inputs
 from fl_robust import InputError
 from fl_robust.layout import Layout, Parts
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _GLOBAL_GENERATOR = threading.Lock()
+
+
+def call_model(model: nn.Module, x: Inputs) -> Any:
+    """Return `model(x)`, or `model(**x)` if `x` is a dict whose keys `forward` takes by name."""
+    if isinstance(x, Tensor):
+        return model(x)
+    signature = inspect.signature(model.forward)
+    try:
+        signature.bind(**x.tensors)
+    except TypeError as error:
+        names = list(signature.parameters)
+        if names[1:] and names[0] in x.tensors:  # It clearly means to take them by name.
+            raise InputError(
+                f"The inputs are {', '.join(x.tensors)}, but the model's forward takes "
+                f"{', '.join(names)} ({error}). Name them alike, or take one dict."
+            ) from None
+        return model(dict(x.tensors))
+    return model(**x.tensors)
 
 
 class Replica:
@@ -28,19 +48,20 @@ class Replica:
         self._parameters = [(slot, named[slot.name]) for slot in layout.slots if not slot.part]
         self._buffers = [slot for slot in layout.slots if slot.part]
         trained = [(slot, tensor) for slot, tensor in self._parameters if tensor.requires_grad]
-        self._mistaken = [s for s, t in self._parameters if not isinstance(t, nn.Parameter)]
+        # Buffers of the module that the layout lists among the parameters.
+        self._undeclared = [s for s, t in self._parameters if not isinstance(t, nn.Parameter)]
         self._trained = [tensor for _, tensor in trained]
         self.gradient = torch.zeros(layout.sizes[0], dtype=layout.dtypes[0], device=self._device)
         self._gradients = [slot.view((self.gradient,)) for slot, _ in trained]
         self.trained_spans = [slice(slot.start, slot.start + slot.size) for slot, _ in trained]
         if len(trained) == len(self._parameters):
             self.trained_spans = [slice(None)]
-        self.normalises = any(
+        self.has_batch_norm = any(
             isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules()
         )
         self._loaded: tuple[Tensor, int] | None = None
         self._training: bool | None = None
-        self._random: dict[bool, bool] = {}
+        self._is_random: dict[bool, bool] = {}
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None] = {}
         self._graph_memory: Any = None
 
@@ -63,10 +84,10 @@ class Replica:
                 [slot.view(model) for slot in self._buffers],
             )
 
-    def check_roles(self, model: Parts) -> None:
-        """Refuse to lose the change of a buffer that the layout takes for a parameter."""
-        named = self.module.state_dict() if self._mistaken else {}
-        for slot in self._mistaken:
+    def check_buffers(self, model: Parts) -> None:
+        """Raise if training changed a buffer that the server treats as a parameter."""
+        named = self.module.state_dict() if self._undeclared else {}
+        for slot in self._undeclared:
             now = named[slot.name]
             if not torch.equal(now, slot.view(model).to(now.dtype)):
                 self._loaded = None
@@ -86,11 +107,11 @@ class Replica:
             for part, dtype in enumerate(layout.dtypes[1:], start=1)
         )
 
-    def forward(self, x: Tensor, seed: int) -> Tensor:
-        """Run the module. One that draws from torch's global generator gets it alone, seeded."""
+    def forward(self, x: Inputs, seed: int) -> Tensor:
+        """Run the module. If it draws random numbers, lock and seed torch's global generator."""
         mode = bool(self._training)
-        if not self._random.get(mode, True):
-            return self.module(x)
+        if not self._is_random.get(mode, True):
+            return call_model(self.module, x)
         generator = torch.default_generator
         if self._device.type == "cuda":
             generator = torch.cuda.default_generators[self._device.index]
@@ -98,8 +119,8 @@ class Replica:
             before = generator.get_state()
             seeded = generator.manual_seed(seed).get_state()
             try:
-                outputs = self.module(x)
-                self._random.setdefault(mode, not torch.equal(seeded, generator.get_state()))
+                outputs = call_model(self.module, x)
+                self._is_random.setdefault(mode, not torch.equal(seeded, generator.get_state()))
             finally:
                 generator.set_state(before)
         return outputs
@@ -111,7 +132,7 @@ class Replica:
 
     def replay(self, loss: Loss, x: Tensor, y: Tensor, seed: int) -> None:
         """Differentiate through a CUDA graph, from the second batch of each size on."""
-        if len(x) not in self._graphs or self._random[True]:
+        if len(x) not in self._graphs or self._is_random[True]:
             self._graphs[len(x)] = None
             return self.differentiate(loss(self.forward(x, seed), y))
         if (recorded := self._graphs[len(x)]) is None:

@@ -2,21 +2,25 @@
 
 import math
 import zipfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.dataset import Samples, Source, check_size
+from simulations.data.dataset import Samples, Source, check_size, sample_shape
 from simulations.data.files import left_out, open_uncompressed, reading, unpacked_size, zipped_size
 from simulations.data.names import some
 
 
 def read_npz(paths: list[Path], settings: DataSettings) -> Source:
-    """Read `x` and `y`, or `x_train`, `y_train`, `x_test`, `y_test`. A second file is the test."""
+    """Read `x` and `y`, or `x_train` to `y_test`. A second file is the test set."""
     wanted = [slice(0, 1), slice(-1, None)] if paths[1:] else [slice(None)]
     parts, notes = [], []
     for path, splits in zip(paths, wanted, strict=True):
@@ -26,6 +30,8 @@ def read_npz(paths: list[Path], settings: DataSettings) -> Source:
                 members = {name.removesuffix(".npy"): name for name in archive.namelist()}
                 pairs = _npz_pairs(list(members), path.name)[splits]
                 read = {key: _array(archive, members[key]) for pair in pairs for key in pair}
+        if any(array.dtype.names for array in read.values()):
+            raise InputError(f"{path.name} holds a structured array. Save plain arrays of numbers.")
         parts += [checked_samples(as_images(read[x]), read[y], path.name) for x, y in pairs]
         if rest := [key for key in members if key not in read]:
             notes.append(left_out(rest, f"only {', '.join(read)} of {path.name} are read"))
@@ -47,7 +53,7 @@ def _npz_pairs(names: list[str], file: str) -> list[tuple[str, str]]:
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     with archive.open(name) as member:
         array = np.lib.format.read_array(member, allow_pickle=False)
-        member.read()  # The checksum is tested at the end, which a damaged shape stops short of.
+        member.read()  # zipfile verifies the checksum only at the end of a member.
     return array
 
 
@@ -61,7 +67,7 @@ def as_images(x: np.ndarray) -> np.ndarray:
 
 
 def read_libsvm(paths: list[Path], settings: DataSettings) -> Source:
-    """Read `label index:value ...` lines into dense rows. A second file is the test."""
+    """Read `label index:value ...` lines into dense rows. A second file is the test set."""
     from sklearn.datasets import load_svmlight_files
 
     names = " or ".join(path.name for path in paths)
@@ -85,21 +91,42 @@ def _as_labels(y: np.ndarray) -> np.ndarray:
 
 
 def array_source(train: Samples, test: Samples | None = None) -> Source:
-    """Describe arrays: bytes are pixels, and rows within [-1, 1] count as scaled already."""
+    """Return a source of arrays. Four dimensions mean images; others in [-1, 1] count as scaled."""
     x = train.x
-    if test is not None and test.x.shape[1:] != x.shape[1:]:
+    if test is not None and sample_shape(test.x) != sample_shape(x):
         raise InputError(
-            f"The test samples have shape {test.x.shape[1:]} and the training samples "
-            f"{x.shape[1:]}. Prepare both alike."
+            f"The test samples have shape {sample_shape(test.x)} and the training samples "
+            f"{sample_shape(x)}. Prepare both alike."
         )
     if x.ndim == 4:
         return Source(train, test, pixel_max=255 if x.dtype == np.uint8 else 1)
-    return Source(train, test, scaled=bool(x.min() >= -1 and x.max() <= 1))
+    return Source(train, test, scaled=bool(x.dtype.names or (x.min() >= -1 and x.max() <= 1)))
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Convert a tensor, array or list. A dict of them becomes a structured array."""
+    if isinstance(value, Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if not isinstance(value, Mapping):
+        return np.asarray(value)
+    arrays = {name: as_array(part) for name, part in value.items()}
+    rows = {array.shape[:1] for array in arrays.values()}
+    if len(rows) != 1 or () in rows or not all(name and isinstance(name, str) for name in arrays):
+        shapes = {name: array.shape for name, array in arrays.items()}
+        raise InputError(
+            "A dict of inputs needs text keys, and under each an array with one row per sample, "
+            f"but its shapes are {shapes}."
+        )
+    x = np.empty(rows.pop(), [(name, a.dtype, a.shape[1:]) for name, a in arrays.items()])
+    for name, array in arrays.items():
+        x[name] = array
+    return x
 
 
 def checked_samples(x: np.ndarray, y: np.ndarray, where: str) -> Samples:
     """Pair inputs with one target each, refusing what no model could learn from."""
-    if x.dtype.kind not in "biuf" or y.dtype.kind not in "biufUS":
+    inputs = {f"input {name!r}": x[name] for name in x.dtype.names or ()} or {"input": x}
+    if any(v.dtype.kind not in "biuf" for v in inputs.values()) or y.dtype.kind not in "biufUS":
         raise InputError(f"{where}: the inputs must be numbers, and the targets numbers or text.")
     if x.ndim == 0 or y.ndim == 0 or len(x) != len(y) or x.size == 0:
         raise InputError(
@@ -112,11 +139,12 @@ def checked_samples(x: np.ndarray, y: np.ndarray, where: str) -> Samples:
             f"{where}: each sample has {y.shape[1]} targets. Give one label or number."
         )
     y = y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0]
-    for name, values in (("input", x), ("target", y)):
+    for name, values in (*inputs.items(), ("target", y)):
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             row = np.argwhere(~np.isfinite(values))[0][0]
             raise InputError(
                 f"{where}: the {name} of sample {row} (from 0) holds NaN or an infinity. "
                 "Fill it in or leave the sample out."
             )
-    return Samples(x[:, None] if x.ndim == 1 else x, y.astype(str) if y.dtype.kind == "S" else y)
+    x = x[:, None] if x.ndim == 1 and not x.dtype.names else x
+    return Samples(x, y.astype(str) if y.dtype.kind == "S" else y)

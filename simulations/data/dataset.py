@@ -1,4 +1,4 @@
-"""Data on its way to a model: as a source holds it, and ready to train on."""
+"""The records that hold data: `Source` and `Samples` as read, and `Data` ready to train on."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from clients.batches import Inputs
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 
@@ -14,10 +15,10 @@ from simulations.config import DataSettings
 class Data:
     """CPU tensors ready for the model. Images are NCHW, and the test split may be empty."""
 
-    x_train: Tensor
+    x_train: Inputs
     y_train: Tensor
     """Class indices (int64), or for regression floats of shape (N,)."""
-    x_test: Tensor
+    x_test: Inputs
     y_test: Tensor
     classes: int | None = None
     """None for regression."""
@@ -35,12 +36,16 @@ class Data:
     left_out: list[str] = field(default_factory=list)
     """Those of the notes that name files, sheets or arrays that are not used."""
     unused: dict[str, str] = field(default_factory=dict)
-    """The shared keys that had no effect on this data, each with the reason."""
+    """Keys that had no effect on this data but were allowed, each with the reason."""
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Samples as a source holds them. `x` is an array, or a table's DataFrame."""
+    """Inputs and targets before preprocessing.
+
+    `x` is an array or a table's DataFrame. A dict of inputs is a structured array, with a field
+    for each key.
+    """
 
     x: Any
     y: np.ndarray
@@ -64,19 +69,24 @@ class Source:
     test: Samples | None = None
     sites: tuple[str, ...] | None = None
     class_names: tuple[str, ...] | None = None
-    """Given when the labels are already indices into these."""
+    """Set if the labels are already indices into these names."""
     pixel_max: float = 1.0
-    """What an image's brightest pixel is worth."""
+    """The value of a white pixel, such as 255."""
     scaled: bool = False
-    """Whether the inputs are fit for a model as they are."""
+    """Whether the inputs need no standardizing by default."""
     indices: bool = False
-    """Whether the inputs are integers to be kept, such as an embedding's."""
+    """Whether the inputs stay integers, as token ids do."""
     target: str | None = None
     notes: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """Notes that name the files, sheets or arrays that were not read."""
     unused: dict[str, str] = field(default_factory=dict)
     """The keys that had no effect on it, each with the reason."""
+
+
+def sample_shape(x: np.ndarray) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
+    """Return the shape of one sample, or for a dict of inputs the shape of each by its key."""
+    return {name: x[name].shape[1:] for name in x.dtype.names or ()} or x.shape[1:]
 
 
 def check_size(size: float, what: str, settings: DataSettings) -> None:

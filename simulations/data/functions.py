@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fl_robust.errors import InputError, unknown
 from simulations.config import DataSettings
-from simulations.data.arrays import array_source, checked_samples
-from simulations.data.dataset import Samples, Source, check_size
+from simulations.data.arrays import array_source, as_array, checked_samples
+from simulations.data.dataset import Samples, Source, check_size, sample_shape
 from simulations.data.files import left_out
 from simulations.data.images import as_channels
 from simulations.data.names import fold, some
@@ -26,7 +25,7 @@ _FORMS = (
 
 
 def read_function(settings: DataSettings, used: set[str]) -> Source:
-    """Call the function, and read each of its samples once. Keys that take effect join `used`."""
+    """Call the function and read each sample once. Keys that it uses are added to `used`."""
     function = load_object(settings.data)
     offered = {"seed": settings.seed} | (
         {"data_dir": settings.data_dir} if settings.data_dir else {}
@@ -38,9 +37,9 @@ def read_function(settings: DataSettings, used: set[str]) -> Source:
         clients = _by_client(train)
         sets = {f"The data of client {name}": part for name, part in (clients or {}).items()}
         sets = sets or {"The data": train}
-        parts = [_rows(dataset, what, settings, used) for what, dataset in sets.items()]
+        parts = [_samples(dataset, what, settings, used) for what, dataset in sets.items()]
         tests = [] if test is None else list((_by_client(test) or {"": test}).values())
-        test_parts = [_rows(dataset, "The test data", settings, used) for dataset in tests]
+        test_parts = [_samples(dataset, "The test data", settings, used) for dataset in tests]
         owners = [*sets, *["The test data"] * len(tests)]
         _check_numbering(zip(owners, [*sets.values(), *tests], parts + test_parts, strict=True))
     source = array_source(_joined(parts), _joined(test_parts) if test_parts else None)
@@ -70,9 +69,11 @@ def _train_and_test(result: Any, unread: list[str]) -> tuple[Any, Any]:
 
 
 def _is_arrays(value: Any) -> bool:
-    """Tell whether `value` is `(x, y)`, two arrays with a row for each sample."""
-    arrays = isinstance(value, tuple) and len(value) == 2
-    return arrays and all(getattr(part, "ndim", 0) > 0 for part in value)
+    """Tell whether `value` is `(x, y)` with a row for each sample. `x` may be a dict of arrays."""
+    if not isinstance(value, tuple) or len(value) != 2:
+        return False
+    arrays = value[1:] if isinstance(value[0], Mapping) else value
+    return all(getattr(part, "ndim", 0) > 0 for part in arrays)
 
 
 def _is_data_set(value: Any) -> bool:
@@ -91,7 +92,7 @@ def _by_client(value: Any) -> dict[str, Any] | None:
     return {str(name): part for name, part in value.items()} if isinstance(value, dict) else None
 
 
-def _rows(dataset: Any, what: str, settings: DataSettings, used: set[str]) -> Samples:
+def _samples(dataset: Any, what: str, settings: DataSettings, used: set[str]) -> Samples:
     if not _is_data_set(dataset):
         raise InputError(f"{what} is {type(dataset).__name__}, not a data set. {_FORMS}")
     if isinstance(dataset, DataLoader):
@@ -101,25 +102,26 @@ def _rows(dataset: Any, what: str, settings: DataSettings, used: set[str]) -> Sa
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         dataset = dataset.tensors
     if _is_arrays(dataset):
-        return checked_samples(_array(dataset[0]), _array(dataset[1]), what)
+        return checked_samples(as_array(dataset[0]), as_array(dataset[1]), what)
     sized = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     indexed = sized and not isinstance(dataset, IterableDataset)
     xs, ys = [], []
     for sample in map(dataset.__getitem__, range(len(dataset))) if indexed else dataset:
-        x, y = map(_array, _pair(sample, what, settings, used))
-        xs.append(x)
-        ys.append(y)
-        check_size(4 * x.size * (len(dataset) if indexed else len(xs)), what, settings)
-        if x.shape != xs[0].shape:
+        x, y = _pair(sample, what, settings, used)
+        xs.append(x := _one_sample(x))
+        ys.append(as_array(y))
+        size = x.nbytes if x.dtype.names else 4 * x.size
+        check_size(size * (len(dataset) if indexed else len(xs)), what, settings)
+        if sample_shape(x) != sample_shape(xs[0]):
             raise InputError(
-                f"{what}: sample {len(xs) - 1} has shape {x.shape} and the first {xs[0].shape}. "
-                "Resize or pad them to one shape."
+                f"{what}: sample {len(xs) - 1} has shape {sample_shape(x)} and the first "
+                f"{sample_shape(xs[0])}. Resize or pad them to one shape."
             )
-    return checked_samples(np.array(xs), np.array(ys), what)
+    return checked_samples(_concatenate(xs) if xs else np.empty(0), np.array(ys), what)
 
 
 def _pair(sample: Any, what: str, settings: DataSettings, used: set[str]) -> tuple[Any, Any]:
-    """Split a pair, or a dict of one input and a label as Flower Datasets gives."""
+    """Return the input and target of a pair, or of a dict of fields as Flower Datasets gives."""
     if isinstance(sample, Mapping):
         target = settings.target or "label"
         inputs = [k for k in settings.features or sample if k not in (target, *settings.ignore)]
@@ -127,33 +129,48 @@ def _pair(sample: Any, what: str, settings: DataSettings, used: set[str]) -> tup
         for key in (target, *inputs):
             if key not in sample:
                 raise unknown("target or features key", key, sample)
-        if len(inputs) != 1:
+        if len(inputs) == 1:
+            return sample[inputs[0]], sample[target]
+        if not inputs or not settings.features:
             raise InputError(
-                f"{what} has the inputs {some(inputs) or 'none'}. Set features to one."
+                f"{what} has the inputs {some(inputs) or 'none'}. Set features to one, or to "
+                "several for a model that takes a dict."
             )
-        return sample[inputs[0]], sample[target]
+        return {key: sample[key] for key in inputs}, sample[target]
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         raise InputError(f"{what} has a sample that is not an (input, target) pair. {_FORMS}")
     return sample[0], sample[1]
 
 
-def _array(value: Any) -> np.ndarray:
-    if isinstance(value, Image.Image):
-        return as_channels(value)
-    if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    return np.asarray(value)
+def _one_sample(value: Any) -> np.ndarray:
+    """Return one sample's input as an array of one row."""
+    if isinstance(value, Mapping):
+        # Only floats are scaled in a dict, so its images become floats here.
+        images = {
+            name: np.divide(as_channels(part), 255, dtype=np.float32)
+            for name, part in value.items()
+            if isinstance(part, Image.Image)
+        }
+        return as_array({name: as_array(part)[None] for name, part in {**value, **images}.items()})
+    return (as_channels(value) if isinstance(value, Image.Image) else as_array(value))[None]
+
+
+def _concatenate(arrays: list[np.ndarray]) -> np.ndarray:
+    """Join arrays of samples. Dicts of inputs may differ in the order of their keys."""
+    if names := arrays[0].dtype.names:
+        return as_array({name: np.concatenate([x[name] for x in arrays]) for name in names})
+    return np.concatenate(arrays)
 
 
 def _joined(parts: list[Samples]) -> Samples:
     for other in parts[1:]:
-        if other.x.shape[1:] != parts[0].x.shape[1:]:
+        if sample_shape(other.x) != sample_shape(parts[0].x):
             raise InputError(
-                f"Clients' samples have the shapes {parts[0].x.shape[1:]} and "
-                f"{other.x.shape[1:]}. Resize or pad them to one shape."
+                f"Clients' samples have the shapes {sample_shape(parts[0].x)} and "
+                f"{sample_shape(other.x)}. Resize or pad them to one shape."
             )
     site = np.repeat(np.arange(len(parts)), [len(rows) for rows in parts])
-    return Samples(np.concatenate([r.x for r in parts]), np.concatenate([r.y for r in parts]), site)
+    return Samples(_concatenate([r.x for r in parts]), np.concatenate([r.y for r in parts]), site)
 
 
 def _check_numbering(sets: Iterable[tuple[str, Any, Samples]]) -> None:
@@ -176,7 +193,7 @@ def _check_numbering(sets: Iterable[tuple[str, Any, Samples]]) -> None:
 
 
 def _class_names(labels: np.ndarray, dataset: Any) -> tuple[str, ...] | None:
-    """Integer labels stay the indices that the user's model knows them by, even with gaps."""
+    """Name the classes so that integer labels keep their values, even if some never occur."""
     if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() >= MOST_CLASSES:
         return None
     count, names = max(2, int(labels.max()) + 1), getattr(dataset, "classes", ())

@@ -2,22 +2,26 @@
 
 import hashlib
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from clients.batches import pack_inputs
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data import partitions
 from simulations.data.dataset import Data, Samples, Source, check_size
 from simulations.data.files import left_out
 from simulations.data.names import some
+from simulations.data.prepared import data_of
 from simulations.data.preprocessing import (
     Column,
     Preprocessing,
     Target,
     class_names,
+    fit_input,
     fit_scaling,
     mean_and_std,
     read_preprocessing,
@@ -30,7 +34,8 @@ from simulations.data.spellings import check_source
 def load_data(settings: DataSettings, shared: Collection[str] = ()) -> Data:
     """Load the data that `settings` names. The same settings and files give the same tensors.
 
-    A key that has no effect on this data is refused, unless it is `shared` with other data.
+    A key that has no effect on this data is refused, unless it is in `shared`: a sweep or a
+    deployment may set it for other data.
     """
     given = read_preprocessing(settings.preprocessing) if settings.preprocessing else None
     natural = partitions.follows_sites(settings)
@@ -44,25 +49,20 @@ def load_data(settings: DataSettings, shared: Collection[str] = ()) -> Data:
     x_train, x_test = (fitted.apply(rows.x, dtype) for rows in (train, test))
     y_train, y_test = (_targets(rows, source, fitted.target, dtype) for rows in (train, test))
     # Pixels are hashed as bytes, which are a quarter of the size of the inputs.
-    hashed = (train.x, test.x) if fitted.scaling else (x_train, x_test)
+    tensors = [tensor for x in (x_train, x_test) for tensor in pack_inputs(x).values()]
+    hashed = [train.x, test.x] if fitted.scaling else tensors
     sites, unread = source.sites if natural else None, list(source.left_out)
     if source.test is not None and settings.test_fraction is not None:
         unread.append(left_out(["the data's own test rows"], "test_fraction is set"))
-    return Data(
-        x_train,
-        y_train,
-        x_test,
-        y_test,
-        classes=len(classes) if classes else None,
-        class_names=classes or (),
+    return replace(
+        data_of(fitted, x_train, y_train),
+        x_test=x_test,
+        y_test=y_test,
         sites=sites,
         site_train=torch.from_numpy(train.site) if sites else None,
-        target_mean=fitted.target.mean,
-        target_std=fitted.target.std,
         notes=unread + _notes(source, train, fitted),
         left_out=unread,
         unused=source.unused,
-        preprocessing=fitted.model_dump(mode="json", exclude_none=True),
         fingerprint=_fingerprint(fitted, *hashed, y_train, y_test, train.site),
     )
 
@@ -81,10 +81,11 @@ def fit_preprocessing(
     scale = not source.scaled if settings.standardize is None else settings.standardize
     mean, std = mean_and_std(train.y) if scale and classes is None else (0.0, 1.0)
     target = Target(name=source.target, classes=classes, mean=mean, std=std)
-    if isinstance(train.x, np.ndarray):
-        return Preprocessing(target=target, scaling=fit_scaling(train.x, source, scale, settings))
-    columns = tuple(Column.fit(name, cells, scale) for name, cells in train.x.items())
-    return Preprocessing(target=target, columns=columns)
+    if not isinstance(x := train.x, np.ndarray):
+        return Preprocessing(target=target, columns=tuple(Column.fit(c, x[c], scale) for c in x))
+    if names := x.dtype.names:
+        return Preprocessing(target=target, inputs={n: fit_input(x[n], scale) for n in names})
+    return Preprocessing(target=target, scaling=fit_scaling(x, source, scale, settings))
 
 
 def _targets(rows: Samples, source: Source, target: Target, dtype: torch.dtype) -> Tensor:
@@ -101,7 +102,7 @@ def _targets(rows: Samples, source: Source, target: Target, dtype: torch.dtype) 
 
 
 def _notes(source: Source, train: Samples, fitted: Preprocessing) -> list[str]:
-    """Say what was decided about the data. There is nothing to say of labels that came named."""
+    """Describe how each column and the target were read, unless the source named its classes."""
     notes, target = list(source.notes), fitted.target
     notes += [f"{c.name}: {c.describe(train.x[c.name])}" for c in fitted.columns or ()]
     name = f"{target.name}: the target," if target.name else "target:"
@@ -115,6 +116,7 @@ def _notes(source: Source, train: Samples, fitted: Preprocessing) -> list[str]:
 
 def _fingerprint(fitted: Preprocessing, *parts: np.ndarray | Tensor | None) -> str:
     digest = hashlib.sha256(fitted.scaling.model_dump_json().encode() if fitted.scaling else b"")
+    digest.update("\0".join(fitted.inputs or ()).encode())
     for part in parts:
         if part is not None and len(part):
             digest.update(repr(tuple(part.shape)).encode())

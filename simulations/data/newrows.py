@@ -5,14 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.arrays import as_images
+from simulations.data.arrays import as_array, as_images
 from simulations.data.files import reading
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
@@ -26,11 +25,12 @@ Saved = str | Path | dict[str, Any]
 """The path of a run's preprocessing.json, or its contents."""
 
 
-def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Tensor:
+def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Any:
     """Return the model's inputs for new samples, one row each, in order.
 
-    `samples` is a table's path or a DataFrame, an array, or a list of image files, as the model
-    was trained. A table needs no target column. `settings` are an experiment's keys, such as
+    `samples` has the form that the model was trained on: a table's path or a DataFrame, an array,
+    a list of image files, or a dict of arrays. A dict gives a dict of tensors, and the others one
+    tensor. A table needs no target column. `settings` are an experiment's keys, such as
     `encoding`, `missing` or `dtype`.
     """
     fitted, options = read_preprocessing(preprocessing), DataSettings(**settings)
@@ -49,9 +49,10 @@ def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Tensor:
 
         x = read_images(list(map(Path, samples)), fitted.scaling.shape if fitted.scaling else ())
     else:
-        x = np.asarray(samples)
+        x = as_array(samples)
         x = x if fitted.scaling and x.shape[1:] == fitted.scaling.shape else as_images(x)
-    return fitted.apply(x, getattr(torch, options.dtype))
+    inputs = fitted.apply(x, getattr(torch, options.dtype))
+    return inputs if isinstance(inputs, Tensor) else inputs.tensors
 
 
 def predictions(outputs: Tensor, preprocessing: Saved) -> list[Any]:

@@ -1,25 +1,19 @@
-"""`Data` for rows that a stored preprocessing has prepared, or for none at all."""
+"""`Data` from rows that are already preprocessed, and files that hold such rows."""
+
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
+from clients.batches import InputDict, Inputs, pack_inputs, unpack_inputs
 from simulations.config import DataSettings
 from simulations.data.dataset import Data
 from simulations.data.preprocessing import Preprocessing
 
 
-def blank_data(settings: DataSettings, fitted: Preprocessing) -> Data:
-    """Return two rows of zeros in the data's shape, which is all that a model is built from."""
-    dtype = getattr(torch, settings.dtype)
-    if scaling := fitted.scaling:
-        shape = (len(scaling.keep),) if scaling.keep else scaling.shape
-        x = torch.zeros(2, *shape, dtype=torch.int64 if scaling.indices else dtype)
-    else:
-        x = torch.zeros(2, fitted.width, dtype=dtype)
-    return data_of(fitted, x, torch.zeros(2, dtype=torch.int64 if fitted.target.classes else dtype))
-
-
-def data_of(fitted: Preprocessing, x: torch.Tensor, y: torch.Tensor) -> Data:
-    """Return training rows that `fitted` has prepared."""
+def data_of(fitted: Preprocessing, x: Inputs, y: Tensor) -> Data:
+    """Return `Data` with these preprocessed training rows and no test rows."""
     target = fitted.target
     return Data(
         x,
@@ -32,3 +26,34 @@ def data_of(fitted: Preprocessing, x: torch.Tensor, y: torch.Tensor) -> Data:
         target_std=target.std,
         preprocessing=fitted.model_dump(mode="json", exclude_none=True),
     )
+
+
+def blank_data(settings: DataSettings, fitted: Preprocessing) -> Data:
+    """Return two rows of zeros in the data's shape, which is enough to build its model."""
+
+    def zeros(shape: tuple[int, ...], dtype: str | None) -> Tensor:
+        return torch.zeros(2, *shape, dtype=getattr(torch, dtype or settings.dtype))
+
+    x: Inputs
+    if fitted.inputs:
+        x = InputDict({name: zeros(own.shape, own.dtype) for name, own in fitted.inputs.items()})
+    elif scaling := fitted.scaling:
+        shape = (len(scaling.keep),) if scaling.keep else scaling.shape
+        x = zeros(shape, "int64" if scaling.indices else None)
+    else:
+        x = zeros((fitted.width,), None)
+    return data_of(fitted, x, zeros((), "int64" if fitted.target.classes else None))
+
+
+def save_shard(path: Path, x: Inputs, y: Tensor) -> None:
+    """Save preprocessed rows as a safetensors file."""
+    save_file({name: t.contiguous() for name, t in (pack_inputs(x) | {"y": y}).items()}, path)
+
+
+def load_shard(path: str | Path, fitted: Preprocessing) -> Data:
+    """Read the rows that `save_shard` wrote, which `fitted` had been applied to."""
+    tensors = load_file(path)
+    y, x = tensors.pop("y"), unpack_inputs(tensors)
+    if isinstance(x, InputDict):  # The file does not keep the order of the keys.
+        x = InputDict({name: x.tensors[name] for name in fitted.inputs or ()})
+    return data_of(fitted, x, y)

@@ -11,6 +11,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from torch import Tensor
 
+from clients.batches import InputDict, Inputs
 from fl_robust.errors import InputError
 from simulations.config import DataSettings, split_reference
 from simulations.data.dataset import Source
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 MOST_GUESSED_CLASSES = 20
 MOST_CLASSES = 10_000
 
-Spread = Annotated[float, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
 
 
 class _Record(BaseModel):
@@ -36,7 +37,7 @@ class Target(_Record):
     name: str | None = None
     classes: tuple[str, ...] | None = None
     mean: float = 0.0
-    std: Spread = 1.0
+    std: Positive = 1.0
 
     def encode(self, y: np.ndarray) -> np.ndarray:
         """Return class indices, or scaled numbers."""
@@ -62,9 +63,9 @@ class Column(_Record):
     name: str
     categories: tuple[str, ...] | None = None
     fill: float = 0.0
-    """What an empty cell counts as."""
+    """The value that replaces an empty cell."""
     mean: float = 0.0
-    std: Spread = 1.0
+    std: Positive = 1.0
 
     @property
     def width(self) -> int:
@@ -120,23 +121,19 @@ class Scaling(_Record):
 
     shape: tuple[int, ...]
     keep: tuple[int, ...] | None = None
-    pixel_max: Spread = 1.0
+    pixel_max: Positive = 1.0
     mean: tuple[float, ...] = (0.0,)
-    std: tuple[Spread, ...] = (1.0,)
+    std: tuple[Positive, ...] = (1.0,)
     indices: bool = False
     """Whether the inputs stay integers."""
 
     def apply(self, x: np.ndarray, dtype: torch.dtype) -> Tensor:
         """Return `x` ready for the model."""
-        if x.shape[1:] != self.shape:
-            raise InputError(
-                f"These samples have shape {x.shape[1:]}, but the preprocessing was fitted to "
-                f"shape {self.shape}. Prepare them as the training samples were."
-            )
+        self._check_shape(x)
         x = x if self.keep is None else x[:, self.keep]
         if self.indices:
             return torch.from_numpy(x.astype(np.int64))
-        # Wide numbers are centred before they are narrowed, or a large offset would eat them.
+        # Subtract the mean in float64 where float32 would lose the digits under a large offset.
         wide = dtype == torch.float64 or (x.dtype.itemsize > 2 and x.dtype != np.float32)
         values: np.ndarray = np.array(x, dtype=np.float64 if wide else np.float32, order="C")
         by_channel = (-1,) + (1,) * (x.ndim - 2)
@@ -148,48 +145,83 @@ class Scaling(_Record):
             values -= mean
         if (std != 1).any():
             values /= std
-        return torch.from_numpy(values).to(dtype)
+        result = torch.from_numpy(values).to(dtype)
+        return result if x.dtype == np.uint8 else _finite(result)
+
+    def _check_shape(self, x: np.ndarray) -> None:
+        if x.shape[1:] != self.shape:
+            raise InputError(
+                f"These samples have shape {x.shape[1:]}, but the preprocessing was fitted to "
+                f"shape {self.shape}. Prepare them as the training samples were."
+            )
+
+
+class Input(Scaling):
+    """One tensor of a dict of inputs. Only floats are scaled."""
+
+    dtype: Literal["bool", "uint8", "int8", "int16", "int32", "int64"] | None = None
+    """The type that it keeps. None for floats, which take the model's."""
+
+    def apply(self, x: np.ndarray, dtype: torch.dtype) -> Tensor:
+        self._check_shape(x)
+        if self.dtype is None:
+            return super().apply(x, dtype)
+        with np.errstate(invalid="ignore"):
+            kept = np.array(x, dtype=self.dtype, order="C")
+        if (kept != x).any():
+            raise InputError(f"An input was {self.dtype} in training, and these values are not.")
+        return torch.from_numpy(kept)
 
 
 class Preprocessing(_Record):
-    """The contents of preprocessing.json. Tables have `columns`, and arrays `scaling`."""
+    """The contents of preprocessing.json.
+
+    A table has `columns`, an array has `scaling`, and a dict of tensors has `inputs`.
+    """
 
     format: Literal[1] = 1
     target: Target
     columns: tuple[Column, ...] | None = None
     scaling: Scaling | None = None
+    inputs: dict[str, Input] | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if (self.columns is None) == (self.scaling is None):
-            raise ValueError("it needs either columns or scaling")
+        if [self.columns, self.scaling, self.inputs].count(None) != 2:
+            raise ValueError("it needs either columns or scaling, or inputs for a dict of tensors")
         return self
 
     @property
     def width(self) -> int:
         """The number of values in one sample."""
-        if self.scaling:
-            return math.prod(self.scaling.shape)
-        return sum(column.width for column in self.columns or ())
+        arrays = [self.scaling] if self.scaling else (self.inputs or {}).values()
+        return sum(math.prod(a.shape) for a in arrays) + sum(c.width for c in self.columns or ())
 
-    def apply(self, x: Any, dtype: torch.dtype) -> Tensor:
-        """Return the model's inputs for an array, or for a table's columns as they were read."""
-        if isinstance(x, np.ndarray):
-            if self.scaling is None:
-                raise InputError("The preprocessing was fitted on a table, and this data is none.")
-            result = self.scaling.apply(x, dtype)
-            if x.dtype == np.uint8:
-                return result
-        else:
+    def apply(self, x: Any, dtype: torch.dtype) -> Inputs:
+        """Return the model's inputs for the `x` of some `Samples`."""
+        if not isinstance(x, np.ndarray):
             encoded = [column.encode(x[column.name]) for column in self.columns or ()]
             with np.errstate(over="ignore"):
                 stacked = np.concatenate(encoded, dtype="f8" if dtype == torch.float64 else "f4")
-            result = torch.from_numpy(np.ascontiguousarray(stacked.T)).to(dtype)
-        if not result.isfinite().all():
+            return _finite(torch.from_numpy(np.ascontiguousarray(stacked.T)).to(dtype))
+        if self.columns is not None:
+            raise InputError("The preprocessing was fitted on a table, and this data is none.")
+        if set(names := x.dtype.names or ()) != set(inputs := self.inputs or {}):
             raise InputError(
-                f"An input is NaN or too large for {dtype}. Correct it, or set standardize=true."
+                f"The preprocessing was fitted on the inputs {some(inputs) or 'of one tensor'}, "
+                f"but these samples have {some(names) or 'one tensor'}. Give the same inputs."
             )
-        return result
+        if self.scaling:
+            return self.scaling.apply(x, dtype)
+        return InputDict({name: own.apply(x[name], dtype) for name, own in inputs.items()})
+
+
+def _finite(x: Tensor) -> Tensor:
+    if not x.isfinite().all():
+        raise InputError(
+            f"An input is NaN or too large for {x.dtype}. Correct it, or set standardize=true."
+        )
+    return x
 
 
 def read_preprocessing(source: str | Path | dict[str, Any]) -> Preprocessing:
@@ -215,6 +247,11 @@ def _inconsistency(fitted: Preprocessing) -> str | None:
         return "it needs two or more classes, each listed once"
     if not 0 < fitted.width < 2**40 or (scaling and min(scaling.shape, default=0) < 1):
         return "its samples have no values, or too many"
+    for own in (fitted.inputs or {}).values():
+        if own.keep is not None or min(own.shape, default=1) < 1:
+            return "an input has keep, or no values"
+        if {len(own.mean), len(own.std)} - {1, *own.shape[:1]}:
+            return "an input's mean and std do not fit its shape"
     if scaling is None:
         return None
     if scaling.keep == () or not all(0 <= i < scaling.shape[0] for i in scaling.keep or ()):
@@ -282,6 +319,18 @@ def fit_scaling(x: np.ndarray, source: Source, scale: bool, settings: DataSettin
     stats = np.array([mean_and_std(x[:, i]) for i in keep or range(shape[0])]) / pixel_max
     mean, std = map(tuple, stats.T.tolist())
     return Scaling(shape=shape, keep=keep, pixel_max=pixel_max, mean=mean, std=std)
+
+
+def fit_input(x: np.ndarray, scale: bool) -> Input:
+    """Record the shape and type of one tensor of a dict. If `scale`, measure a float one."""
+    if x.dtype.kind != "f":
+        # torch can hardly compute with unsigned integers wider than a byte.
+        dtype: Any = "int64" if x.dtype.kind == "u" and x.itemsize > 1 else x.dtype.name
+        return Input(shape=x.shape[1:], dtype=dtype)
+    if not scale:
+        return Input(shape=x.shape[1:])
+    mean, std = zip(*map(mean_and_std, x.swapaxes(0, 1) if x.ndim > 1 else [x]), strict=True)
+    return Input(shape=x.shape[1:], mean=mean, std=std)
 
 
 def _positions(names: Sequence[str], shape: tuple[int, ...]) -> list[int]:

@@ -1,10 +1,11 @@
-"""Putting the training rows in the order of their clients, which copies them all."""
+"""Sorting the training rows by client, so that each client's rows are one slice."""
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import torch
 
+from clients.batches import pack_inputs
 from simulations.config import DataSettings
 from simulations.data.dataset import Data
 from simulations.data.partitions import split
@@ -14,23 +15,22 @@ Split = tuple[Data, list[slice]]
 
 
 class Splitter:
-    """Splits data, and keeps the last split for runs that would make the same."""
+    """Splits data among clients. A split copies all rows, so the last one is kept for reuse."""
 
     def __init__(self) -> None:
         self._kept: tuple[Data, tuple[str, int, int], Split] | None = None
 
     def __call__(self, data: Data, settings: DataSettings, clients: int) -> Split:
-        key = settings.partition, settings.seed, clients
-        if not (self._kept and self._kept[0] is data and self._kept[1] == key and self._intact()):
-            self._kept = None
-            self._kept = data, key, _ordered(data, split(data, settings, clients))
-        return self._kept[2]
+        key, kept = (settings.partition, settings.seed, clients), self._kept
+        if not (kept and kept[0] is data and kept[1] == key and _unmodified(kept[2][0])):
+            self._kept = kept = None  # Free the old copy before making the new one.
+            self._kept = kept = data, key, _ordered(data, split(data, settings, clients))
+        return kept[2]
 
-    def _intact(self) -> bool:
-        """A user's model or loss may have written to its input."""
-        assert self._kept is not None
-        data = self._kept[2][0]
-        return data.x_train._version == data.y_train._version == 0
+
+def _unmodified(data: Data) -> bool:
+    """Tell that no user's model or loss has changed the training rows in place."""
+    return not any(t._version for t in (*pack_inputs(data.x_train).values(), data.y_train))
 
 
 def _ordered(data: Data, shards: list[torch.Tensor]) -> Split:

@@ -80,6 +80,8 @@ def agreed_keys(
     )
     stats = [(column.mean, column.std) for column in numbers.values()]
     stats += [] if target.classes else [(target.mean, target.std)]
+    floats = [own for own in (given.inputs or {}).values() if own.dtype is None]
+    stats += [pair for own in floats for pair in zip(own.mean, own.std, strict=False)]
     kept = set(columns)
     if scaling:
         stats += zip(scaling.mean, scaling.std, strict=False)

@@ -6,8 +6,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from clients.batches import Inputs
+from clients.replica import call_model
 from fl_robust.errors import InputError, unknown
-from fl_robust.memory import free_memory
+from fl_robust.memory import require_memory
 from fl_robust.spec import parse_spec
 from simulations.config import DataSettings, split_reference
 from simulations.data.dataset import Data
@@ -19,27 +21,32 @@ _LEAST_COPIES = 3  # The weights, their gradient and the server's model.
 
 def build_model(settings: DataSettings, data: Data) -> nn.Module:
     """Return a new model on the CPU, in training mode, whose weights depend on the seed alone."""
-    shape, outputs = tuple(data.x_train.shape[1:]), data.classes or 1
-    # The file is loaded first: what it draws on import must not count, as it is imported once.
+    x, outputs = data.x_train, data.classes or 1
+    # Import before seeding: a file is imported only once, so its draws must not shift the weights.
     own = load_object(settings.model) if split_reference(settings.model) else None
     with seeded(settings.seed, "model"):
         if own is not None:
-            model = _own_model(own, settings.model, shape, outputs)
+            model = _own_model(own, settings.model, x, outputs)
+        elif isinstance(x, Tensor):
+            model = _named_model(settings.model, tuple(x.shape[1:]), outputs)
         else:
-            model = _named_model(settings.model, shape, outputs)
+            raise InputError(
+                f"{settings.model} takes one tensor, but this data's inputs are a dict of "
+                f"{', '.join(x.tensors)}. Give a model that takes them, as model=file.py:function."
+            )
         model = model.to("cpu", getattr(torch, settings.dtype))
         _check_fit(model, data, settings)
     return model.train()
 
 
-def _own_model(build: object, reference: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    offered = {
-        "input_shape": shape,
-        "in_features": math.prod(shape),
-        "in_channels": shape[0],
-        "num_classes": outputs,
-        "out_features": outputs,
-    }
+def _own_model(build: object, reference: str, x: Inputs, outputs: int) -> nn.Module:
+    offered: dict[str, object]
+    if isinstance(x, Tensor):
+        shape = tuple(x.shape[1:])
+        offered = {"input_shape": shape, "in_features": math.prod(shape), "in_channels": shape[0]}
+    else:
+        offered = {"input_shape": {name: tuple(t.shape[1:]) for name, t in x.tensors.items()}}
+    offered |= {"num_classes": outputs, "out_features": outputs}
     if isinstance(build, nn.Module):
         return copy.deepcopy(build)
     model = call_with(build, offered, f"Building the model (which may take {', '.join(offered)})")
@@ -55,7 +62,9 @@ def _named_model(spec: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
     if call.name in MODELS or more:
         build = MODELS.build(spec)
         with user_code(f"Building {spec}"), torch.device("meta"):
-            _check_memory(build(shape, outputs), spec)
+            count = sum(parameter.numel() for parameter in build(shape, outputs).parameters())
+        what = f"The {count:,} parameters of {spec}"
+        require_memory(_LEAST_COPIES * 4 * count, what, "Use a smaller model.")
         return build(shape, outputs)
     from torchvision import models
 
@@ -80,17 +89,6 @@ def _named_model(spec: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
     return model
 
 
-def _check_memory(outline: nn.Module, spec: str) -> None:
-    """Refuse a model, built without its weights, that not even one client could train."""
-    count = sum(parameter.numel() for parameter in outline.parameters())
-    needed, free = _LEAST_COPIES * 4 * count, free_memory()
-    if needed > free:
-        raise InputError(
-            f"{spec} has {count:,} parameters, which need over {needed / 1e9:,.1f} GB of memory to "
-            f"train, and {free / 1e9:.1f} GB is free. Use a smaller model."
-        )
-
-
 def _grey_as_colour(model: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].expand(-1, 3, -1, -1)
 
@@ -98,13 +96,12 @@ def _grey_as_colour(model: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 def _check_fit(model: nn.Module, data: Data, settings: DataSettings) -> None:
     """Try the model on two samples. This also gives lazy layers their weights."""
     batch = data.x_train[[0, -1]]
-    what = f"Running the model on a batch of shape {tuple(batch.shape)} and type {batch.dtype}"
-    with user_code(what):
+    with user_code(f"Running the model on a batch of {_describe(batch)}"):
         with torch.enable_grad():
-            result = model.eval()(batch)
+            result = call_model(model.eval(), batch)
         # A module that holds on to a tensor with a graph, as weight_norm does, cannot be copied.
         with torch.no_grad():
-            model(batch)
+            call_model(model, batch)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no parameter to train. Leave at least one unfrozen.")
     if not isinstance(result, Tensor):
@@ -117,7 +114,7 @@ def _check_fit(model: nn.Module, data: Data, settings: DataSettings) -> None:
         rows = result.shape[:1] == (2,) and result.numel() > 0
         fits = single or (rows and bool(settings.loss))
         wanted = "one number, or with a loss of your own a row that starts with it"
-    elif _last_step(result) == "SigmoidBackward0" and single:
+    elif _last_operation(result) == "SigmoidBackward0" and single:
         raise InputError("The model ends in a sigmoid. Remove it, so that it returns a logit.")
     elif data.classes == 2 and single:
         return
@@ -131,7 +128,13 @@ def _check_fit(model: nn.Module, data: Data, settings: DataSettings) -> None:
         )
 
 
-def _last_step(result: Tensor) -> str:
+def _describe(x: Inputs) -> str:
+    if isinstance(x, Tensor):
+        return f"shape {tuple(x.shape)} and type {x.dtype}"
+    return ", ".join(f"{name} with {_describe(tensor)}" for name, tensor in x.tensors.items())
+
+
+def _last_operation(result: Tensor) -> str:
     """Name the operation that gave `result`, not counting changes of shape."""
     step = result.grad_fn
     while step is not None and step.name().startswith(("View", "Squeeze", "Select", "Reshape")):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from clients import Learner
-from clients.batches import Batch, Epoch
+from clients.batches import Batch, Epoch, Inputs
 from fl_robust import InputError
 from fl_robust.layout import Layout, Parts
 from simulations.models import linear_kernels
@@ -20,7 +20,7 @@ class LinearLearner(Learner):
     """For a `FlatLinear` with its default loss: squared for one output, else cross-entropy."""
 
     def gradient(
-        self, layout: Layout, model: Parts, x: Tensor, y: Tensor, *, seed: int, weight_decay: float
+        self, layout: Layout, model: Parts, x: Inputs, y: Tensor, *, seed: int, weight_decay: float
     ) -> Parts:
         return self._gradient(layout, model[0], *Epoch(0, x, y).arrays, weight_decay)
 
@@ -32,7 +32,8 @@ class LinearLearner(Learner):
         x, y, order = batch.epoch.arrays
         return self._gradient(layout, model[0], x, y, order[batch.span], weight_decay)
 
-    def predict(self, layout: Layout, model: Parts, x: Tensor, batch_size: int = 256) -> Tensor:
+    def predict(self, layout: Layout, model: Parts, x: Inputs, batch_size: int = 256) -> Tensor:
+        assert isinstance(x, Tensor)
         rows = x.flatten(1).contiguous().numpy()
         self._check(layout, rows)
         outputs = model[0].new_empty(len(rows), layout.slots[0].shape[0])
@@ -61,7 +62,7 @@ class LinearLearner(Learner):
         return (gradient,)
 
     def _check(self, layout: Layout, rows: np.ndarray) -> None:
-        """Refuse what the kernels, which check no bounds, would read past."""
+        """Refuse mismatched shapes, since the kernels do not check bounds."""
         shapes = [slot.shape for slot in layout.slots if not slot.part]
         if shapes != self._shapes or layout.buffers or shapes[0][1] != rows.shape[1]:
             raise InputError(
