@@ -71,7 +71,7 @@ class Replica:
             self._training = training
 
     def load(self, model: Parts) -> None:
-        # All the clients of a round start from one tensor, which need be copied only once.
+        # All clients of a round share one parameter tensor, so it is copied only once.
         vector, loaded = model[0], self._loaded
         if loaded is None or loaded[0] is not vector or loaded[1] != vector._version:
             for slot, tensor in self._parameters:

@@ -1,4 +1,4 @@
-"""The data sets that go by name. torchvision reads each once; later runs start from a cache."""
+"""The built-in data sets. torchvision decodes each once, and later runs read a cache."""
 
 import hashlib
 import os
@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from fl_robust.errors import InputError
 from simulations.data.dataset import Samples, Source
+from simulations.data.files import reading
 
 Arrays = dict[str, np.ndarray]
 
@@ -56,7 +57,7 @@ _PUBLISHED = {
         tuple(_THINGS.split(",")),
     ),
 }
-# The two have the same file names, so only their contents tell them apart.
+# These two data sets have the same file names, so only their contents tell them apart.
 _FIRST_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3], "fashion_mnist": [9, 0, 0, 3, 0, 2, 7, 2]}
 
 
@@ -87,7 +88,7 @@ def read_built_in(name: str, data_dir: str | None) -> Source:
 
 
 def _cached(key: str, read: Callable[[], Arrays]) -> Arrays:
-    """Return what `read` gives, from the cache if it is there. The cache is never required."""
+    """Return what `read` gives, from the cache if it is there. A broken cache is ignored."""
     file = cache_folder() / "tensors" / f"{key}.safetensors"
     with suppress(OSError, safetensors.SafetensorError):
         return safetensors.numpy.load_file(file)
@@ -151,18 +152,14 @@ def _unpack(published: _Published, files: list[Path]) -> Arrays:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / published.folder
         folder.mkdir(parents=True, exist_ok=True)
-        try:
+        fix = "If its files are damaged, delete them and they will be downloaded again."
+        with reading(f"{published.reader} in {files[0].parent}", fix):
             for file in files:
                 if file.name.endswith(".gz"):
                     extract_archive(file, scratch if file.name.endswith(".tar.gz") else folder)
                 else:
                     shutil.copyfile(file, folder / file.name)
             return _read(published, Path(scratch), download=False)
-        except Exception as error:
-            raise InputError(
-                f"Cannot read {published.reader} in {files[0].parent} ({error}). If its files are "
-                "damaged, delete them and they will be downloaded again."
-            ) from error
 
 
 def _read(published: _Published, root: Path, *, download: bool) -> Arrays:

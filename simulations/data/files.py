@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from fl_robust.errors import InputError, unknown
-from simulations.config import BUILT_IN
+from simulations.config import BUILT_IN, DataSettings
 from simulations.data.names import natural_order, some
 
 Kind = Literal["tables", "images", "arrays", "LIBSVM lines"]
@@ -20,6 +20,12 @@ _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _TO_CONVERT = {".xls", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".xz", ".zst", ".feather"}
 _TO_CONVERT |= {".npy", ".pt", ".pth", ".pkl", ".pickle", ".h5", ".mat"}
 _HIDDEN = (".", "~$")
+
+
+def data_paths(settings: DataSettings) -> list[Path]:
+    """Return the path of `data`, and then that of `test_data` if it is set."""
+    paths = [settings.data, settings.test_data] if settings.test_data else [settings.data]
+    return [Path(path).expanduser() for path in paths]
 
 
 def kind_of(path: Path, table_wanted: bool) -> Kind:

@@ -174,7 +174,7 @@ def _joined(parts: list[Samples]) -> Samples:
 
 
 def _check_numbering(sets: Iterable[tuple[str, Any, Samples]]) -> None:
-    """Refuse data sets that each number their own `classes`, as ImageFolders do, and disagree."""
+    """Refuse data sets, such as ImageFolders, whose `classes` give one label different names."""
     meant: dict[int, tuple[str, str]] = {}
     for what, dataset, rows in sets:
         while isinstance(dataset, DataLoader | Subset):

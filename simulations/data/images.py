@@ -23,10 +23,10 @@ _TEST_FOLDERS = ("test", "val", "valid", "validation")
 def read_image_folders(
     folders: list[Path], given: Preprocessing | None, settings: DataSettings
 ) -> Source:
-    """Read `class/image`, or `train/class/image` and `test/class/image`. A second folder tests."""
+    """Read `class/image`, with or without `train/` and `test/`. A second folder is the test set."""
     roots = folders
     parts = {path.name.lower(): path for path in visible(folders[0]) if path.is_dir()}
-    only_splits = parts.keys() <= {"train", *_TEST_FOLDERS}  # Among other names, it may be a class.
+    only_splits = parts.keys() <= {"train", *_TEST_FOLDERS}  # Otherwise train may be a class.
     if "train" in parts and (only_splits or not any(map(_is_image, visible(parts["train"])))):
         tests = folders[1:] or [parts[name] for name in _TEST_FOLDERS if name in parts][:1]
         folders = [parts["train"], *tests]

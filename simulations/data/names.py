@@ -11,17 +11,17 @@ _PLAIN_FORMS = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {0x200B
 
 
 def tidy(text: str) -> str:
-    """Drop stray spaces, and give each letter one form: composed, and not full-width."""
+    """Drop stray spaces, and normalise Unicode to composed letters of normal width."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_PLAIN_FORMS).split())
 
 
 def fold(text: str) -> str:
-    """Return what is left of a word when case and stray spaces don't count."""
+    """Normalise a word for comparison, ignoring case and stray spaces."""
     return tidy(text).casefold()
 
 
 def column_key(name: str) -> str:
-    """Return what is left of a column's name when an underscore also counts as a space.
+    """Normalise a column's name like `fold`, and also treat an underscore as a space.
 
     >>> column_key(" Heart_Disease ") == column_key("heart disease")
     True

@@ -13,6 +13,7 @@ from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.arrays import as_array, as_images
 from simulations.data.files import reading
+from simulations.data.images import read_images
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
 from simulations.data.spellings import NEW, check_categories
@@ -45,8 +46,6 @@ def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Any:
             held = {NEW: set(x[column.name]) - {""}}
             check_categories(column.name, held, options.distinct, column.categories)
     elif isinstance(samples, list) and samples and isinstance(samples[0], str | Path):
-        from simulations.data.images import read_images
-
         x = read_images(list(map(Path, samples)), fitted.scaling.shape if fitted.scaling else ())
     else:
         x = as_array(samples)
@@ -56,7 +55,7 @@ def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Any:
 
 
 def predictions(outputs: Tensor, preprocessing: Saved) -> list[Any]:
-    """Return the classes that a model's outputs name, or its numbers in the target's units."""
+    """Turn a model's outputs into class labels, or into numbers in the target's own units."""
     target = read_preprocessing(preprocessing).target
     chosen = predicted(torch.atleast_1d(outputs.detach()), len(target.classes or ()))
     if target.classes is None:

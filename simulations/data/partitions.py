@@ -110,7 +110,7 @@ class Gamma:
         shuffled = round(self.similarity * len(y))
         rest = order[shuffled:]
         order[shuffled:] = rest[np.argsort(y[rest], kind="stable")]
-        # Dealing in turn evens out the sizes; the sorted rows then go out in runs of those sizes.
+        # Round-robin gives equal sizes. Sorting its tail gives each client a run of sorted rows.
         turns = np.arange(len(y)) % clients
         turns[shuffled:].sort()
         owner = np.empty_like(turns)
@@ -134,17 +134,17 @@ class Dirichlet:
         counts = np.array(
             [rng.multinomial(len(rows), rng.dirichlet([self.beta] * clients)) for rows in groups]
         )
-        # Drawing again until nobody is empty may never end. An empty client takes a few rows of one
-        # class from the largest client instead, which keeps the split as skewed as it was.
+        # Redrawing until no client is empty might never end. Instead an empty client takes a few
+        # rows of one class from the largest client, which keeps the split as skewed as it was.
         sizes = counts.sum(axis=0)
         few = min(10, max(1, len(data.y_train) // (4 * clients)))
         for empty in np.flatnonzero(sizes == 0):
-            giver = sizes.argmax()
-            label = counts[:, giver].argmax()
-            moved = min(few, counts[label, giver], sizes[giver] // 2)
-            counts[label, [giver, empty]] += -moved, moved
-            sizes[[giver, empty]] += -moved, moved
-        return _deal(groups, counts)
+            largest = sizes.argmax()
+            label = counts[:, largest].argmax()
+            moved = min(few, counts[label, largest], sizes[largest] // 2)
+            counts[label, [largest, empty]] += -moved, moved
+            sizes[[largest, empty]] += -moved, moved
+        return _assign(groups, counts)
 
 
 @PARTITIONS.register("classes")
@@ -175,7 +175,7 @@ class Classes:
                 "Use a smaller k, fewer clients or more data."
             )
         share, extra = np.divmod(sizes, holders)
-        return _deal(groups, holds * (share[:, None] + (holds.cumsum(axis=1) <= extra[:, None])))
+        return _assign(groups, holds * (share[:, None] + (holds.cumsum(axis=1) <= extra[:, None])))
 
 
 def _shuffled_classes(data: Data, rng: np.random.Generator) -> list[np.ndarray]:
@@ -188,7 +188,7 @@ def _shuffled_classes(data: Data, rng: np.random.Generator) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(y[order])) + 1)
 
 
-def _deal(groups: list[np.ndarray], counts: np.ndarray) -> np.ndarray:
+def _assign(groups: list[np.ndarray], counts: np.ndarray) -> np.ndarray:
     """Give client j `counts[i, j]` rows of group i."""
     owner = np.empty(counts.sum(), dtype=np.int64)
     for rows, shares in zip(groups, counts, strict=True):

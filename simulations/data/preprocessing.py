@@ -43,7 +43,7 @@ class Target(_Record):
         """Return class indices, or scaled numbers."""
         if self.classes is None:
             if y.dtype.kind in "US":
-                raise InputError("The preprocessing is a regression's, but the targets are text.")
+                raise InputError("The preprocessing is for regression, but the targets are text.")
             return (y.astype(np.float64) - self.mean) / self.std
         values, inverse = np.unique(y, return_inverse=True)
         exact = {name: i for i, name in enumerate(self.classes)}
@@ -205,7 +205,7 @@ class Preprocessing(_Record):
                 stacked = np.concatenate(encoded, dtype="f8" if dtype == torch.float64 else "f4")
             return _finite(torch.from_numpy(np.ascontiguousarray(stacked.T)).to(dtype))
         if self.columns is not None:
-            raise InputError("The preprocessing was fitted on a table, and this data is none.")
+            raise InputError("The preprocessing was fitted on a table, but this data is not one.")
         if set(names := x.dtype.names or ()) != set(inputs := self.inputs or {}):
             raise InputError(
                 f"The preprocessing was fitted on the inputs {some(inputs) or 'of one tensor'}, "
@@ -272,7 +272,7 @@ def class_names(y: np.ndarray, settings: DataSettings) -> tuple[str, ...] | None
         return None
     if settings.task is None and not text:
         whole = y.dtype.kind != "f" or bool((values == np.round(values)).all())
-        # Many distinct integers are classes only if they are numbered as classes are.
+        # Many distinct integers count as classes only if they run from 0 or 1 without gaps.
         numbered = y.dtype.kind in "iu" and values[0] in (0, 1) and values[-1] <= len(values)
         few = len(values) <= MOST_GUESSED_CLASSES
         if not (whole and (few or numbered) and len(values) <= max(3, len(y) // 2)):
@@ -306,7 +306,7 @@ def mean_and_std(values: np.ndarray) -> tuple[float, float]:
 
 
 def fit_scaling(x: np.ndarray, source: Source, scale: bool, settings: DataSettings) -> Scaling:
-    """Choose the features to keep and, if `scale`, measure each feature or channel."""
+    """Choose the features to keep and, if `scale`, find the mean and std of each, or by channel."""
     shape, keep, pixel_max = x.shape[1:], None, source.pixel_max
     picks = {key for key in ("features", "ignore") if getattr(settings, key)} - source.unused.keys()
     if picks and not split_reference(settings.data):

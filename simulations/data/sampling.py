@@ -1,4 +1,4 @@
-"""Which rows train and which test."""
+"""The train/test split, and subsampling of the training rows."""
 
 import numpy as np
 
@@ -34,10 +34,10 @@ def train_and_test(
 
 
 def _held_out(rows: Samples, classify: bool, fraction: float, seed: int) -> np.ndarray:
-    """Mark the same share of every class at every site, as nearly as whole rows allow.
+    """Mark the test rows, stratified by class and site.
 
-    The rows are shuffled, grouped, and picked at even steps. The first of each group always
-    trains, so no class or site is lost to the test split, however small it is.
+    The rows are shuffled, grouped, and picked at even steps. The first row of each group stays in
+    the training set, so even the smallest class or site is trained on.
     """
     count = len(rows)
     group = np.unique(rows.y, return_inverse=True)[1] if classify else np.zeros(count, dtype=int)

@@ -1,4 +1,4 @@
-"""Which reader an experiment's `data` calls for. Each is imported only when it is."""
+"""Choosing the reader for an experiment's `data`, and checking that its keys apply to it."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -6,10 +6,12 @@ from pathlib import Path
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings, built_in_name, split_reference
-from simulations.data import arrays
+from simulations.data.arrays import read_libsvm, read_npz
 from simulations.data.builtin import read_built_in
 from simulations.data.dataset import Source
-from simulations.data.files import Kind, kind_of, left_out, stem, tables_in, unread
+from simulations.data.files import Kind, data_paths, kind_of, left_out, stem, tables_in, unread
+from simulations.data.functions import read_function
+from simulations.data.images import read_image_folders
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.unused import FUNCTION_KEYS, agreed_keys, refuse_unused, unused_keys
 
@@ -19,13 +21,12 @@ def read_source(
 ) -> Source:
     """Read `settings.data`. A `given` preprocessing says which columns or image size to read.
 
-    A key that has no effect is refused, unless it is `shared` with other data.
+    A key that has no effect is refused unless it is in `shared`, as in `load_data`.
     """
     name, function = built_in_name(settings.data), split_reference(settings.data)
     if (name or function) and settings.test_data:
         raise InputError("test_data goes with data in a file or a folder. Leave it unset.")
-    paths = [Path(path).expanduser() for path in (settings.data, settings.test_data or "")]
-    paths = paths[: 1 + bool(settings.test_data)]
+    paths = data_paths(settings)
     try:
         kind = None if name or function else _kind(paths, given, settings)
         unused, used = unused_keys(settings, kind), agreed_keys(settings, given, kind)
@@ -33,11 +34,13 @@ def read_source(
         if name:
             source = read_built_in(name, settings.data_dir)
         elif function:
-            from simulations.data.functions import read_function
-
             source = read_function(settings, used)
+        elif kind == "tables":
+            source = _read_tables(paths, given, settings)
+        elif kind == "images":
+            source = read_image_folders(paths, given, settings)
         else:
-            source = _read_paths(paths, kind, given, settings)
+            source = (read_npz if kind == "arrays" else read_libsvm)(paths, settings)
     except OSError as error:
         raise InputError(f"Cannot read the data: {error}.") from error
     refuse_unused(unused, {*shared, *used})
@@ -52,26 +55,14 @@ def _kind(paths: list[Path], given: Preprocessing | None, settings: DataSettings
     return kinds[0]
 
 
-def _read_paths(
-    paths: list[Path], kind: Kind | None, given: Preprocessing | None, settings: DataSettings
-) -> Source:
-    if kind == "tables":
-        return _read_tables(paths, given, settings)
-    if kind == "images":
-        from simulations.data.images import read_image_folders
-
-        return read_image_folders(paths, given, settings)
-    return (arrays.read_npz if kind == "arrays" else arrays.read_libsvm)(paths, settings)
-
-
 def _read_tables(paths: list[Path], given: Preprocessing | None, settings: DataSettings) -> Source:
-    from simulations.data.tables import read_tables
+    from simulations.data.tables import read_tables  # Imports pandas.
 
-    files, tests = ([*map(tables_in, paths), []])[:2]
+    files, tests = tables_in(paths[0]), tables_in(paths[1]) if paths[1:] else []
     why = "only the .csv, .tsv, .xlsx and .parquet files directly in the folder are read"
     notes = [note for path in paths if path.is_dir() for note in unread(path, files + tests, why)]
     by_site = paths[0].is_dir()
-    if by_site:  # The test rows may lie among the clients' tables, and are no client.
+    if by_site:  # A table named test holds the test rows, and is not a client.
         own_tests = [file for file in files if stem(file).lower() == "test"]
         tests = tests or own_tests
         held = {file.resolve() for file in tests}

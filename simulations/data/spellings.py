@@ -1,8 +1,9 @@
-"""Telling sites that spell the same labels differently from sites that hold different ones.
+"""Detecting sites that spell the same labels or categories differently, such as `yes` and `Y`.
 
-Both give names that never occur at one site together. The signs that they mean the same are:
-words of one meaning (`yes`, `Y`, `1`), other punctuation, and abbreviations. For labels they are
-also numbers beside words, and a site or test set with as many classes as the rest, but others.
+Sites may also really hold different classes, and in both cases some names never occur together
+at one site. Two such names are taken for the same if they are synonyms (`yes`, `Y`, `1`), differ
+only in punctuation, or one abbreviates the other. Labels are also suspect if one site has numbers
+and another words, or if a site or the test set has as many classes as the rest but other ones.
 """
 
 import re
@@ -21,7 +22,7 @@ Held = Mapping[str, Collection[str]]
 Names = frozenset[str]
 
 TEST, NEW = "the test rows", "the new rows"
-"""They may come from all the sites, so two names that they both hold may still be one."""
+"""These rows may come from any site, so two names that occur in them may still be one class."""
 
 _OPPOSITES = [
     tuple(map(str.split, sides))
@@ -39,7 +40,7 @@ _JOINER = re.compile(r"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\d)[ _-]+(?=[^\W\d])")
 _MOST_COMPARED = 20
 """Each site is compared with this many of the commonest sets of names."""
 _CONSENSUS = 3
-"""So many sites with the very same classes suggest that these are all the classes."""
+"""If this many sites have exactly the same classes, those are taken to be all the classes."""
 
 
 def held_by_site(source: Source, column: Callable[[Samples], np.ndarray]) -> dict[str, set[str]]:
@@ -57,9 +58,10 @@ def held_by_site(source: Source, column: Callable[[Samples], np.ndarray]) -> dic
 def check_source(
     source: Source, classify: bool, given: Preprocessing | None, distinct: Collection[str]
 ) -> None:
-    """Refuse sites or test rows that seem to spell the labels, or a column, in their own way.
+    """Refuse sites or test rows that seem to spell the labels or a column differently.
 
-    A `given` preprocessing settles the classes, and its categories count as a site's.
+    With a `given` preprocessing the labels are not checked, and the columns are also compared
+    with its categories.
     """
     if classify and not given:
         check_labels(held_by_site(source, lambda rows: rows.y), distinct)
@@ -73,19 +75,19 @@ def check_source(
 
 def check_labels(held: Held, distinct: Collection[str]) -> None:
     """Refuse labels that may be the same classes under other names, unless listed in `distinct`."""
-    names = _Names(held, distinct)
-    names.compare("The labels", lambda *pair: names.respelt(*pair) or names.recoded(*pair))
+    names = _SiteNames(held, distinct)
+    names.compare("The labels", lambda *pair: names.misspelt(*pair) or names.recoded(*pair))
     trained = frozenset().union(*(own for site, own in held.items() if site != TEST))
     tested = frozenset(held.get(TEST, ()))
     replaced = len(tested) == len(trained) or not tested & trained
-    if replaced and min(len(tested), len(trained)) > 1 and tested - trained - names.waived:
-        raise _refusal("The labels", {trained: ["the training rows"], tested: [TEST]})
+    if replaced and min(len(tested), len(trained)) > 1 and tested - trained - names.distinct:
+        raise _mismatch("The labels", {trained: ["the training rows"], tested: [TEST]})
     # Yes and no can also be mixed within one table, if it was put together from several.
-    unlisted = names.every - names.waived
+    unlisted = names.every - names.distinct
     if len(unlisted) > 2 and not all(map(_NUMBER.fullmatch, unlisted)):
         for no, yes in _OPPOSITES:
             if set(map(fold, unlisted)) <= {*no, *yes}:
-                raise _refusal("The labels", names.sites)
+                raise _mismatch("The labels", names.sites)
 
 
 def check_categories(
@@ -93,11 +95,11 @@ def check_categories(
 ) -> None:
     """Refuse categories that seem to be spelt unlike other sites', or unlike the `known` ones."""
     held = {"the preprocessing": known, **held} if known else held
-    names = _Names({site: set(map(fold, own)) for site, own in held.items()}, distinct)
-    names.compare(f"The categories of {some([column])}", names.respelt)
+    names = _SiteNames({site: set(map(fold, own)) for site, own in held.items()}, distinct)
+    names.compare(f"The categories of {some([column])}", names.misspelt)
 
 
-class _Names:
+class _SiteNames:
     """The names of one column at all the sites."""
 
     def __init__(self, held: Held, distinct: Collection[str]) -> None:
@@ -108,70 +110,73 @@ class _Names:
             for name in own:
                 self._holders[name] |= {site} - {TEST, NEW}
         self.every, listed = frozenset(self._holders), set(map(fold, distinct))
-        self.waived = {name for name in self.every if fold(name) in listed}
-        # Among other letters or digits, N and 1 are just a letter and a digit.
+        self.distinct = {name for name in self.every if fold(name) in listed}
+        # N and 1 mean no and yes only if no other single letters or numbers occur.
         short = {fold(name) for name in self.every if len(name) == 1 or _NUMBER.fullmatch(name)}
-        self._meanings = {name: {_plain(name)} for name in self.every}
+        self._meanings = {name: {_normal_form(name)} for name in self.every}
         for no, yes in _OPPOSITES:
             words = {*no, *yes} if short <= {*no, *yes} else {*no, *yes} - short
             for name in (name for name in self.every if fold(name) in words):
                 self._meanings[name].add(f"={(no if fold(name) in no else yes)[0]}")
-        self._mixed = any(len(_kinds(own)) > 1 for site, own in held.items() if site != TEST)
+        self._mixed = any(len(_types(own)) > 1 for site, own in held.items() if site != TEST)
 
     def compare(self, what: str, differs: Callable[[Names, Names], bool]) -> None:
-        """Refuse the sites whose names `differs` from those that more sites have."""
+        """Refuse a set of names for which `differs(names, more_common_names)` is true."""
         order = sorted(self.sites, key=lambda own: -len(self.sites[own]))
         for i, usual in enumerate(order[:_MOST_COMPARED]):
             if odd := [own for own in order[i + 1 :] if differs(own, usual)]:
-                raise _refusal(what, {own: self.sites[own] for own in (usual, *odd)})
+                raise _mismatch(what, {own: self.sites[own] for own in (usual, *odd)})
 
-    def respelt(self, own: Names, usual: Names) -> bool:
-        """Tell whether one of a site's names means a usual one, or all abbreviate usual ones."""
+    def misspelt(self, own: Names, usual: Names) -> bool:
+        """Tell whether a site has a synonym of a usual name, or abbreviates the usual names."""
         extra, lacking = own - usual, usual - own
         meant = {meaning: name for name in extra for meaning in self._meanings[name]}
         for name in usual if extra else ():
             for other in (meant[meaning] for meaning in self._meanings[name] & meant.keys()):
                 # -1 and 0 are both "no" only as the opposite of 1.
-                if self._apart(name, other) and ({name, other} != {"-1", "0"} or own & usual):
+                if self._disjoint(name, other) and ({name, other} != {"-1", "0"} or own & usual):
                     return True
-        alone = len(extra) == 1
-        if not 0 < len(extra) <= len(lacking) <= len(extra) + 1 or (alone and len(own) > 1):
+        single = len(extra) == 1
+        if not 0 < len(extra) <= len(lacking) <= len(extra) + 1 or (single and len(own) > 1):
             return False
         return all(
-            any(_abbreviates(name, other, alone) and self._apart(name, other) for other in lacking)
+            any(
+                _abbreviates(name, other, single) and self._disjoint(name, other)
+                for other in lacking
+            )
             for name in extra
         )
 
     def recoded(self, own: Names, usual: Names) -> bool:
-        """Tell whether a site has numbers for words, or others in place of a complete set."""
-        if not own - self.waived or not usual - self.waived or own & usual:
+        """Tell whether a site uses numbers for words, or other words for all the classes."""
+        if not own - self.distinct or not usual - self.distinct or own & usual:
             return False
-        if _kinds(own) != _kinds(usual):
+        if _types(own) != _types(usual):
             return not self._mixed
         others = sum(map(len, self.sites.values())) - len(self.sites[usual])
         agreed = len(self.sites[usual]) >= max(_CONSENSUS, others + 1)
-        complete = agreed or _is_either_or(own) or _is_either_or(usual)
-        return complete and len(own) == len(usual) > 1 and _kinds(own) == {"word"}
+        complete = agreed or _are_opposites(own) or _are_opposites(usual)
+        return complete and len(own) == len(usual) > 1 and _types(own) == {"word"}
 
-    def _apart(self, one: str, other: str) -> bool:
+    def _disjoint(self, one: str, other: str) -> bool:
         together = self._holders[one] & self._holders[other]
-        return not together and not self.waived & {one, other}
+        return not together and not self.distinct & {one, other}
 
 
-def _is_either_or(names: Names) -> bool:
+def _are_opposites(names: Names) -> bool:
     """Tell whether the names are two opposites, which leave no room for further classes."""
     words = set(map(fold, names)) if all(len(name) > 1 for name in names) else set()
     return len(names) == 2 and any(all(words & {*side} for side in pair) for pair in _OPPOSITES)
 
 
-def _kinds(names: Collection[str]) -> set[str]:
+def _types(names: Collection[str]) -> set[str]:
     return {"number" if _NUMBER.fullmatch(name) else "word" for name in names}
 
 
-def _plain(name: str) -> str:
+def _normal_form(name: str) -> str:
     """Return a name without its case and the marks between its words, or a number's zeros.
 
-    >>> _plain("Non-Smoker"), _plain("007"), _plain("A-"), _plain("1-2")
+    >>> _normal_form("Non-Smoker"), _normal_form("007"), _normal_form("A-"), _normal_form("1-2")
     ('nonsmoker', '7.0', 'a-', '1-2')
     """
     return str(float(name)) if _NUMBER.fullmatch(name) else _JOINER.sub("", fold(name))
@@ -190,8 +195,8 @@ def _abbreviates(one: str, other: str, initial_only: bool) -> bool:
     return starts or (long.endswith(short) and long[-len(short) - 1 : -len(short)] in " _-")
 
 
-def _refusal(what: str, sites: Mapping[Names, list[str]]) -> InputError:
-    """Name who holds what. The usual names come first."""
+def _mismatch(what: str, sites: Mapping[Names, list[str]]) -> InputError:
+    """Return the error that lists each site's names. `sites` starts with the usual ones."""
     first, *others = sites
     parts = [f"{some(sorted(own, key=natural_order))} in {some(sites[own])}" for own in sites]
     odd = sorted(frozenset().union(*others) - first or first, key=natural_order)

@@ -13,12 +13,12 @@ from simulations.data.names import column_key
 
 ROWS_SEARCHED = 100
 MEMORY_PER_BYTE = 10
-"""While a table is read, each of its cells is a Python string."""
+"""The memory that reading takes per byte of a file, as each cell becomes a Python string."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Cells of text. Columns go by `column_key`, and rows by their number in a spreadsheet.
+    """A file's cells as text. Columns are labelled by `column_key`, and rows by their row number.
 
     For speed, a long column of nothing but plain fractions is held as floats.
     """
@@ -29,13 +29,13 @@ class Table:
     """Each column's name as the file spells it."""
     separator: str = ","
     decimal: str = "."
-    """The mark that the columns of floats were written with."""
+    """The decimal mark that the columns of floats were written with."""
     short_rows: tuple[int, ...] = ()
     """Rows that end before the header does."""
     typed: frozenset[str] = frozenset()
-    """Columns that were stored as numbers. Their mark is a point, whatever that of the text is."""
+    """Columns that a workbook or Parquet file stores as numbers. They print with a point."""
     left_out: tuple[str, ...] = ()
-    """Notes on the rest of the file."""
+    """Notes on what else the file holds, such as other sheets."""
 
     def key(self, name: str, role: str) -> str:
         """Return the key of the column that the user calls `name`."""
@@ -76,7 +76,7 @@ class Header:
     width: int = 0
     """The most cells in it or in the rows just below."""
     score: tuple[bool, float] = (False, 0)
-    """Whether it holds a landmark, and the share of the rows below that are as wide as it is."""
+    """Whether it names an expected column, and the share of the rows below that have its width."""
 
     @property
     def names(self) -> list[str]:
@@ -98,7 +98,7 @@ class Header:
 
 
 def find_header(rows: list[list[str]], expected: Collection[str]) -> Header:
-    """Find the first well-filled row, which a title is not, preferring one with a landmark."""
+    """Find the first row that is too full to be a title, preferring one with an expected name."""
     wanted = set(map(column_key, expected))
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     least = max(2, int(np.median([count for count in filled if count] or [0])) // 2 + 1)
@@ -113,7 +113,7 @@ def find_header(rows: list[list[str]], expected: Collection[str]) -> Header:
 
 
 def named_table(file: str, frame: pd.DataFrame, names: list[str], fix: str) -> Table:
-    """Name the cells below a header, without empty rows. `fix` is for a cell with no name."""
+    """Make a table of the non-empty rows below a header. `fix` is the advice for extra cells."""
     for position in frame.columns[len(names) :]:
         extra = as_text(frame[position]).str.strip()
         if (extra != "").any():
@@ -123,15 +123,15 @@ def named_table(file: str, frame: pd.DataFrame, names: list[str], fix: str) -> T
                 f"{extra[row][:60]!r} is left over. {fix}"
             )
     frame = frame.iloc[:, : len(names)]
-    frame = frame[~(_rows_of(frame, [""] * len(names)) | _rows_of(frame, names))]
+    frame = frame[~(_rows_equal_to(frame, [""] * len(names)) | _rows_equal_to(frame, names))]
     if frame.empty:
         raise InputError(f"{file} has a header but no rows below it.")
     # A column with no name is left out if it is empty, and is otherwise named by its place.
     used = [
         i for i, name in enumerate(names) if name or (as_text(frame[i]).str.strip() != "").any()
     ]
-    spelt = keyed(file, [name_at(names, i) for i in used])
-    return Table(file, frame[used].set_axis(list(spelt), axis=1), spelt)
+    by_key = names_by_key(file, [name_at(names, i) for i in used])
+    return Table(file, frame[used].set_axis(list(by_key), axis=1), by_key)
 
 
 def name_at(names: list[str], position: int) -> str:
@@ -139,7 +139,7 @@ def name_at(names: list[str], position: int) -> str:
     return names[position] or f"unnamed {position + 1}"
 
 
-def keyed(file: str, names: list[str]) -> dict[str, str]:
+def names_by_key(file: str, names: list[str]) -> dict[str, str]:
     """Return each column's name by its key."""
     keys = list(map(column_key, names))
     if len(set(keys)) < len(keys):
@@ -153,7 +153,7 @@ def as_text(cells: pd.Series) -> pd.Series:
     return cells if cells.dtype == object else cells.astype(str).fillna("").astype(object)
 
 
-def _rows_of(frame: pd.DataFrame, values: list[str]) -> np.ndarray:
+def _rows_equal_to(frame: pd.DataFrame, values: list[str]) -> np.ndarray:
     """Mark the rows that hold just these values, such as empty rows or a repeated header."""
     same = np.ones(len(frame), dtype=bool)
     for position, value in sorted(enumerate(values), key=lambda at: frame[at[0]].dtype != object):

@@ -38,7 +38,7 @@ _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean):?")
 def read_tables(
     files: list[Path],
     test_files: list[Path],
-    one_site_each: bool,
+    one_site_per_file: bool,
     given: Preprocessing | None,
     settings: DataSettings,
 ) -> Source:
@@ -46,8 +46,8 @@ def read_tables(
     target = settings.target or (given.target.name if given else None)
     tables = read_table_files(files + test_files, [target] if target else [], settings)
     unread = [note for table in tables for note in table.left_out]
-    named = _one_of_each_name(files, tables[: len(files)], unread, settings)
-    tests = _one_of_each_name(test_files, tables[len(files) :], unread, settings)
+    named = _without_copies(files, tables[: len(files)], unread, settings)
+    tests = _without_copies(test_files, tables[len(files) :], unread, settings)
     tables = [*named.values(), *tests.values()]
     if not target:
         names = ", ".join(tables[0].names.values())
@@ -61,7 +61,7 @@ def read_tables(
         x = _chosen_columns(tables, target, site, notes, settings)
     owner = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
     trains = owner < len(named)
-    sites, index = (tuple(named), owner[trains]) if one_site_each else (None, None)
+    sites, index = (tuple(named), owner[trains]) if one_site_per_file else (None, None)
     if site:
         sites, index = _sites(tables[: len(named)], site)
         notes.append(f"{tables[0].names[column_key(site)]}: the client ({some(sites)})")
@@ -74,7 +74,7 @@ def read_tables(
 
     try:
         return with_targets(_targets(tables, target, given, settings))
-    except InputError:  # Words among numbers may be a whole site's labels, and no damaged cell.
+    except InputError:  # If one site has words and the others numbers, report that instead.
         if not given and settings.task != "regression":
             words = with_targets(read_words(stacked(tables, column_key(target)), ()))
             check_labels(held_by_site(words, lambda rows: rows.y), settings.distinct)
@@ -107,12 +107,12 @@ def _content_size(file: Path, most: float) -> int:
     return unpacked_size(file, most) if is_text(file) else zipped_size(file)
 
 
-def _one_of_each_name(
+def _without_copies(
     files: list[Path], tables: list[Table], unread: list[str], settings: DataSettings
 ) -> dict[str, Table]:
-    """Return the tables by their names. One that is there in two formats counts once."""
+    """Return the tables by file stem. A table that is saved in two formats counts once."""
     named: dict[str, Table] = {}
-    # Formats may round differently, so the text is kept however the others are named.
+    # Formats may round differently, so always keep the text file, whatever the order.
     for file, table in sorted(zip(files, tables, strict=True), key=lambda p: not is_text(p[0])):
         first = named.setdefault(stem(file), table)
         if first is table:
@@ -189,7 +189,7 @@ def _chosen_columns(
             notes.append(f"{name}: left out, as it is empty")
             del x[name]
         elif column.dtype == object and kinds[name] is None:
-            _check_categories(name, column)
+            _check_category_count(name, column)
     if x.columns.empty:
         raise InputError("No column is left to learn from. Check features and ignore.")
     return x
@@ -206,7 +206,7 @@ def _is_identifier(tables: list[Table], key: str, site: str | None) -> bool:
     )
 
 
-def _check_categories(name: str, words: pd.Series) -> None:
+def _check_category_count(name: str, words: pd.Series) -> None:
     distinct = words[words != ""].unique()
     if len(distinct) > min(MOST_GUESSED_CATEGORIES, max(20, len(words) // 2)):
         raise InputError(
@@ -226,16 +226,16 @@ def _targets(
     elif given or settings.task == "regression":
         kind = "numbers"
     y = read_columns(tables, {target: kind}, settings)[target].to_numpy()
-    if y.dtype != object and np.isnan(y).any():
-        position = int(np.isnan(y).argmax())
-        for table in tables:
-            if position < len(table.cells):
-                raise InputError(
-                    f"{table.cell(column_key(target), position)}, and other targets are numbers. "
-                    "Add the value to missing, or the target to categorical if it is a class."
-                )
-            position -= len(table.cells)
-    return y.astype(str) if y.dtype == object else y
+    if y.dtype == object:
+        return y.astype(str)
+    ends = np.cumsum([len(table.cells) for table in tables])
+    for table, empty in zip(tables, np.split(np.isnan(y), ends[:-1]), strict=True):
+        if empty.any():
+            raise InputError(
+                f"{table.cell(column_key(target), int(empty.argmax()))}, and other targets are "
+                "numbers. Add the value to missing, or the target to categorical if it is a class."
+            )
+    return y
 
 
 def _sites(tables: list[Table], site: str) -> tuple[tuple[str, ...], np.ndarray]:

@@ -21,9 +21,9 @@ from simulations.data.table import (
     ROWS_SEARCHED,
     Table,
     find_header,
-    keyed,
     name_at,
     named_table,
+    names_by_key,
 )
 
 Merged = list[tuple[int, int, int]]
@@ -36,12 +36,12 @@ _FRACTIONS = (float, np.floating, Decimal)
 
 
 def parquet_size(file: Path) -> int:
-    """Return the size of a Parquet file's contents. A repeated value is stored only once."""
+    """Estimate a Parquet file's size as a table. The file stores a repeated value only once."""
     from pyarrow.parquet import read_metadata
 
     about = read_metadata(file)
     groups = [about.row_group(i) for i in range(about.num_row_groups)]
-    # Not from each column's own count: pyarrow aborts the process if that record is damaged.
+    # Avoid each column's own count: pyarrow aborts the process if that record is damaged.
     values = sum(group.num_rows for group in groups) * about.num_columns
     return max(values * _BYTES_PER_CELL, sum(group.total_byte_size for group in groups))
 
@@ -60,11 +60,11 @@ def read_parquet(file: Path) -> Table:
 
 
 def frame_table(file: str, frame: pd.DataFrame, rows: Any) -> Table:
-    """Return a DataFrame as a table. `rows` are what messages call its rows."""
+    """Return a DataFrame as a table. `rows` labels its rows in error messages."""
     levels = [name for name in frame.index.names if name is not None and name not in frame]
     frame = frame.reset_index(levels) if levels else frame
     written = [" ".join(str(name).split()) for name in frame]
-    names = keyed(file, [name_at(written, i) for i in range(len(written))])
+    names = names_by_key(file, [name_at(written, i) for i in range(len(written))])
     columns, typed = {}, set()
     for key, (_, cells) in zip(names, frame.items(), strict=True):
         if cells.dtype == np.float64 and not np.isinf(cells).any():
@@ -83,7 +83,7 @@ def frame_table(file: str, frame: pd.DataFrame, rows: Any) -> Table:
 
 
 def read_workbook(file: Path, expected: Collection[str], settings: DataSettings) -> Table:
-    """Read the sheet that holds the table. Others, such as notes or a codebook, are named."""
+    """Read the sheet that holds the table, and note the others, such as a codebook."""
     sheets, merged = _sheets(file, settings)
     headers = {
         name: find_header([list(map(_text, row)) for row in rows[:ROWS_SEARCHED]], expected)

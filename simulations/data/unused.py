@@ -1,27 +1,24 @@
-"""Which keys have no effect on which data. They are refused, never ignored. Light to import."""
+"""Refusing keys that would have no effect on the data, such as `target` on MNIST. Light import."""
 
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fl_robust.errors import InputError
 from fl_robust.spec import parse_spec
 from simulations.config import DataSettings, built_in_name, split_reference
-from simulations.data.files import is_text, kind_of, tables_in
+from simulations.data.files import data_paths, is_text, kind_of, tables_in
 from simulations.data.names import column_key
 
 if TYPE_CHECKING:
     from simulations.data.preprocessing import Preprocessing
 
-CELL_KEYS = ("missing", "encoding", "separator", "decimal")
-"""They say how a table's cells are written."""
+CELL_KEYS = DataSettings.keys_with("cells")
 FUNCTION_KEYS = ("data_dir", "target", "features", "ignore")
-"""Whether a function has a use for them shows only when it is called."""
+"""Whether a data function uses these is known only after it is called."""
 
-_COLUMN_KEYS = ("target", "features", "ignore", "categorical")
-_FITTING_KEYS = ("features", "ignore", "categorical", "task", "standardize", "image_size")
-_PARTICULAR = (*_COLUMN_KEYS, *CELL_KEYS, "image_size", "distinct")
-_KINDS = {  # what to call each, and which of the particular keys it uses
+_COLUMN_KEYS = DataSettings.keys_with("columns")
+_KIND_SPECIFIC_KEYS = (*_COLUMN_KEYS, *CELL_KEYS, "image_size", "distinct")
+_KINDS = {  # Each kind of data: its name in messages, and the kind-specific keys that it uses.
     "digits": ("digits, which comes with scikit-learn", ()),
     "published": ("a published data set", ()),
     "function": ("this function's data", ("distinct",)),
@@ -35,27 +32,27 @@ _KINDS = {  # what to call each, and which of the particular keys it uses
 
 
 class UnusedKey(InputError):
-    """A key that would have no effect. The message quotes none of the data."""
+    """A key that would have no effect. The message holds no data, so a site may send it on."""
 
 
 def unused_keys(settings: DataSettings, kind: str | None = None) -> dict[str, str]:
     """Return the keys that are set but may have no effect on this data, each with the reason.
 
-    No file is opened, so this includes keys that loading may still accept: `FUNCTION_KEYS` for a
-    function, and with a `preprocessing` those that it agrees with. `kind` is a path's, if known.
+    No file is opened, so loading may still accept some of them: `FUNCTION_KEYS` that a function
+    uses, and keys that agree with a given `preprocessing`. Pass `kind` if it is already known.
 
     >>> unused_keys(DataSettings(data="mnist", target="y", data_dir="data"))
     {'target': 'target has no effect on a published data set'}
     """
     kind = _kind(settings, kind)
     what, used = _KINDS[kind]
-    unused = {key: f"{key} has no effect on {what}" for key in _PARTICULAR if key not in used}
+    unused = {k: f"{k} has no effect on {what}" for k in _KIND_SPECIFIC_KEYS if k not in used}
     if kind == "function":
         for key in FUNCTION_KEYS[1:]:
             unused[key] += ", whose samples have no such fields"
         unused["data_dir"] = "data_dir has no effect on a function that does not take it"
     if settings.preprocessing:
-        for key in _FITTING_KEYS:
+        for key in DataSettings.keys_with("fitting"):
             unused.setdefault(key, _overruled(key))
     only_target = {*map(column_key, settings.categorical)} == {column_key(settings.target or "")}
     if only_target and settings.task == "regression":
@@ -68,7 +65,7 @@ def unused_keys(settings: DataSettings, kind: str | None = None) -> dict[str, st
 def agreed_keys(
     settings: DataSettings, given: "Preprocessing | None", kind: str | None
 ) -> set[str]:
-    """Return the keys that are unused only because `given` has done what they ask."""
+    """Return the keys that a `given` preprocessing overrides but agrees with. They may stay set."""
     if given is None:
         return set()
     target, scaling = given.target, given.scaling
@@ -98,9 +95,9 @@ def agreed_keys(
     return {key for key in agrees if agrees[key] and unused.get(key) == _overruled(key)}
 
 
-def refuse_unused(unused: Mapping[str, str], spared: Collection[str] = ()) -> None:
-    """Raise an error that names each of the `unused` keys that is not `spared`."""
-    if keys := [key for key in unused if key not in spared]:
+def refuse_unused(unused: Mapping[str, str], allowed: Collection[str] = ()) -> None:
+    """Raise an error that names each of the `unused` keys that is not `allowed`."""
+    if keys := [key for key in unused if key not in allowed]:
         raise UnusedKey(
             f"{'; '.join(unused[key] for key in keys)}. Remove {'them' if keys[1:] else 'it'}, "
             f"or unset {'them' if keys[1:] else 'it'} on the command line with {'= '.join(keys)}="
@@ -108,16 +105,16 @@ def refuse_unused(unused: Mapping[str, str], spared: Collection[str] = ()) -> No
 
 
 def check_shared(loaded: Iterable[tuple[DataSettings, Mapping[str, str]]]) -> None:
-    """Refuse a value that none of several data sets uses. Each comes with its `Data.unused`."""
+    """Refuse a key that no data set of a sweep uses. Pass each one's settings and `Data.unused`."""
     loaded = list(loaded)
     for settings, unused in loaded:
-        spared = {
+        allowed = {
             key
             for key in unused
             for other, theirs in loaded
             if key not in theirs and getattr(other, key) == getattr(settings, key)
         }
-        refuse_unused(unused, spared)
+        refuse_unused(unused, allowed)
 
 
 def _kind(settings: DataSettings, kind: str | None) -> str:
@@ -125,7 +122,7 @@ def _kind(settings: DataSettings, kind: str | None) -> str:
         return "digits" if name == "digits" else "published"
     if split_reference(settings.data):
         return "function"
-    paths = [Path(path).expanduser() for path in (settings.data, settings.test_data) if path]
+    paths = data_paths(settings)
     try:
         kind = kind or kind_of(paths[0], bool(settings.target))
         tables = (table for path in paths for table in tables_in(path))

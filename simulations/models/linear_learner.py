@@ -49,7 +49,7 @@ class LinearLearner(Learner):
         chosen: np.ndarray,
         weight_decay: float,
     ) -> Parts:
-        # All the clients of a round start from one tensor, which need be viewed only once.
+        # All clients of a round share one parameter tensor, so its numpy view is cached.
         kept = getattr(self._threads, "views", None)
         if kept is None or kept[0] is not theta or kept[1] != x.shape[1]:
             self._check(layout, x)

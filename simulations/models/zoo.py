@@ -26,7 +26,7 @@ class FlatLinear(nn.Linear):
 
 
 class ChannelsLast(nn.Module):
-    """Lays images out as convolutions run fastest. Their shape and values stay the same."""
+    """Switches images to the channels-last memory format, in which convolutions run fastest."""
 
     def forward(self, images: Tensor) -> Tensor:
         return images.contiguous(memory_format=torch.channels_last)
@@ -79,7 +79,7 @@ def vgg11(batch_norm: bool = False) -> Builder:
             for position, width in enumerate(stage, 1):
                 convolution = nn.Conv2d(channels, width, 3, padding=1, bias=not batch_norm)
                 # torch's default shrinks the signal at each layer, and eight would hardly learn.
-                if not convolution.weight.is_meta:  # There it would only import torch's compiler.
+                if not convolution.weight.is_meta:  # On meta it would import torch's compiler.
                     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
                 layers += [convolution, nn.BatchNorm2d(width)] if batch_norm else [convolution]
                 layers += [nn.MaxPool2d(2, ceil_mode=True)] if position == len(stage) else []

@@ -33,7 +33,9 @@ def test_the_plug_in_trains_and_predicts_new_rows(tmp_path):
     assert predictions(load_model(tmp_path)(**prepare(new, saved)), saved) == [1, 0]
 
 
-@pytest.mark.parametrize("keys", [{"attack": "label_flip"}, {"algorithm": "fedavg", "local_steps": 2}])
+@pytest.mark.parametrize(
+    "keys", [{"attack": "label_flip"}, {"algorithm": "fedavg", "local_steps": 2}]
+)
 def test_one_dict_and_named_arguments_train_the_same_model(tmp_path, keys):
     run(tmp_path / "named", **KEYS, **keys)
     run(tmp_path / "dict", **KEYS | {"model": f"{PLUGIN}:OneDict"}, **keys)
