@@ -21,7 +21,8 @@ def call_model(model: nn.Module, x: Inputs) -> Any:
     """Return `model(x)`, or `model(**x)` if `x` is a dict whose keys `forward` takes by name."""
     if isinstance(x, Tensor):
         return model(x)
-    signature = inspect.signature(model.forward)
+    # torch.compile wraps a model in one whose forward takes anything.
+    signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
     try:
         signature.bind(**x.tensors)
     except TypeError as error:

@@ -107,9 +107,9 @@ def _samples(dataset: Any, what: str, settings: DataSettings, used: set[str]) ->
     indexed = sized and not isinstance(dataset, IterableDataset)
     xs, ys = [], []
     for sample in map(dataset.__getitem__, range(len(dataset))) if indexed else dataset:
-        x, y = _pair(sample, what, settings, used)
-        xs.append(x := _one_sample(x))
-        ys.append(as_array(y))
+        x, y = map(_one_row, _pair(sample, what, settings, used))
+        xs.append(x)
+        ys.append(y)
         size = x.nbytes if x.dtype.names else 4 * x.size
         check_size(size * (len(dataset) if indexed else len(xs)), what, settings)
         if sample_shape(x) != sample_shape(xs[0]):
@@ -117,7 +117,7 @@ def _samples(dataset: Any, what: str, settings: DataSettings, used: set[str]) ->
                 f"{what}: sample {len(xs) - 1} has shape {sample_shape(x)} and the first "
                 f"{sample_shape(xs[0])}. Resize or pad them to one shape."
             )
-    return checked_samples(_concatenate(xs) if xs else np.empty(0), np.array(ys), what)
+    return checked_samples(_concatenate(xs), _concatenate(ys), what)
 
 
 def _pair(sample: Any, what: str, settings: DataSettings, used: set[str]) -> tuple[Any, Any]:
@@ -142,8 +142,8 @@ def _pair(sample: Any, what: str, settings: DataSettings, used: set[str]) -> tup
     return sample[0], sample[1]
 
 
-def _one_sample(value: Any) -> np.ndarray:
-    """Return one sample's input as an array of one row."""
+def _one_row(value: Any) -> np.ndarray:
+    """Return one sample's input or target as an array of one row."""
     if isinstance(value, Mapping):
         # Only floats are scaled in a dict, so its images become floats here.
         images = {
@@ -157,9 +157,9 @@ def _one_sample(value: Any) -> np.ndarray:
 
 def _concatenate(arrays: list[np.ndarray]) -> np.ndarray:
     """Join arrays of samples. Dicts of inputs may differ in the order of their keys."""
-    if names := arrays[0].dtype.names:
+    if arrays and (names := arrays[0].dtype.names):
         return as_array({name: np.concatenate([x[name] for x in arrays]) for name in names})
-    return np.concatenate(arrays)
+    return np.concatenate(arrays or [np.empty(0)])
 
 
 def _joined(parts: list[Samples]) -> Samples:

@@ -132,6 +132,7 @@ def test_a_split_that_a_model_wrote_to_is_made_again(returning):
         ("[({key: 1}, 0) for key in 'ab']", r"sample 1 has shape \{'b'"),
         ("[whole, (ids, y)]", "Clients' samples have the shapes"),
         ("whole, (ids, y)", "The test samples have shape"),
+        ("[(a, {'y': b}) for a, b in whole]", "the targets numbers or text"),
         ("rows", "several for a model that takes a dict"),
     ],
 )

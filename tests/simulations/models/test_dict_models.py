@@ -14,9 +14,10 @@ from fl_robust import InputError
 from fl_robust.layout import Layout
 from simulations.data.newrows import load_model, predictions, prepare
 from simulations.experiment.plan import Plan
+from tests.simulations.models import dict_plugin
 from tests.simulations.runs import results, run, small
 
-PLUGIN = Path(__file__).with_name("dict_plugin.py")
+PLUGIN = Path(dict_plugin.__file__)
 KEYS = {"data": f"{PLUGIN}:load", "model": f"{PLUGIN}:ByName"}
 
 
@@ -83,6 +84,13 @@ def test_the_signature_of_forward_decides_how_it_is_called(forward, expected):
     module = nn.Module()
     module.forward = forward
     assert call_model(module, InputDict({"a": torch.zeros(1), "b": torch.ones(1)})) == expected
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_called_like_the_original():
+    model = dict_plugin.OneDict(2)
+    x = InputDict(torch.utils.data.default_collate(dict_plugin.load())[0])
+    assert call_model(torch.compile(model, backend="eager"), x).equal(call_model(model, x))
 
 
 def test_a_builder_gets_the_shape_of_each_input(tmp_path):
