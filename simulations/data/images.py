@@ -11,10 +11,9 @@ from PIL import Image, ImageOps
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.dataset import Rows, Source, check_size
-from simulations.data.formats import unread, visible
+from simulations.data.dataset import Samples, Source, check_size
+from simulations.data.files import reading, unread, visible
 from simulations.data.preprocessing import Preprocessing
-from simulations.data.unpacking import reading
 
 LARGEST_DEFAULT_SIDE = 64
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
@@ -24,10 +23,10 @@ _TEST_FOLDERS = ("test", "val", "valid", "validation")
 def read_image_folders(
     folders: list[Path], given: Preprocessing | None, settings: DataSettings
 ) -> Source:
-    """Read `class/image`, or `train/class/image` and `test/class/image`. A second folder tests."""
+    """Read `class/image`, with or without `train/` and `test/`. A second folder is the test set."""
     roots = folders
     parts = {path.name.lower(): path for path in visible(folders[0]) if path.is_dir()}
-    only_splits = parts.keys() <= {"train", *_TEST_FOLDERS}  # Among other names, it may be a class.
+    only_splits = parts.keys() <= {"train", *_TEST_FOLDERS}  # Otherwise train may be a class.
     if "train" in parts and (only_splits or not any(map(_is_image, visible(parts["train"])))):
         tests = folders[1:] or [parts[name] for name in _TEST_FOLDERS if name in parts][:1]
         folders = [parts["train"], *tests]
@@ -35,7 +34,7 @@ def read_image_folders(
     shape = given.scaling.shape if given and given.scaling else _shape(listings[0][0], settings)
     count = sum(len(files) for files, _ in listings)
     check_size(4 * count * math.prod(shape), f"{count:,} images of shape {shape}", settings)
-    train, *test = (Rows(read_images(files, shape), np.array(y)) for files, y in listings)
+    train, *test = (Samples(read_images(files, shape), np.array(y)) for files, y in listings)
     note = f"images: {'grey' if shape[0] == 1 else 'RGB'}, {shape[2]}x{shape[1]} pixels"
     read = [file for files, _ in listings for file in files]
     why = "only images in the class folders of one training and one test split are read"

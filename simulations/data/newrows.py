@@ -5,18 +5,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings, Experiment
-from simulations.data.arrays import as_images
+from simulations.data.arrays import as_array, as_images
+from simulations.data.files import reading
+from simulations.data.images import read_images
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
 from simulations.data.spellings import NEW, check_categories
-from simulations.data.unpacking import reading
 from simulations.models import build_model
 from simulations.models.objectives import predicted
 from simulations.storage.fingerprints import file_digests
@@ -27,11 +27,12 @@ Saved = str | Path | dict[str, Any]
 """The path of a run's preprocessing.json, or its contents."""
 
 
-def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Tensor:
+def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Any:
     """Return the model's inputs for new samples, one row each, in order.
 
-    `samples` is a table's path or a DataFrame, an array, or a list of image files, as the model
-    was trained. A table needs no target column. `settings` are an experiment's keys, such as
+    `samples` has the form that the model was trained on: a table's path or a DataFrame, an array,
+    a list of image files, or a dict of arrays. A dict gives a dict of tensors, and the others one
+    tensor. A table needs no target column. `settings` are an experiment's keys, such as
     `encoding`, `missing` or `dtype`.
     """
     fitted, options = read_preprocessing(preprocessing), DataSettings(**settings)
@@ -46,17 +47,16 @@ def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Tensor:
             held = {NEW: set(x[column.name]) - {""}}
             check_categories(column.name, held, options.distinct, column.categories)
     elif isinstance(samples, list) and samples and isinstance(samples[0], str | Path):
-        from simulations.data.images import read_images
-
         x = read_images(list(map(Path, samples)), fitted.scaling.shape if fitted.scaling else ())
     else:
-        x = np.asarray(samples)
+        x = as_array(samples)
         x = x if fitted.scaling and x.shape[1:] == fitted.scaling.shape else as_images(x)
-    return fitted.inputs(x, getattr(torch, options.dtype))
+    inputs = fitted.apply(x, getattr(torch, options.dtype))
+    return inputs if isinstance(inputs, Tensor) else inputs.tensors
 
 
 def predictions(outputs: Tensor, preprocessing: Saved) -> list[Any]:
-    """Return the classes that a model's outputs name, or its numbers in the target's units."""
+    """Turn a model's outputs into class labels, or into numbers in the target's own units."""
     target = read_preprocessing(preprocessing).target
     chosen = predicted(torch.atleast_1d(outputs.detach()), len(target.classes or ()))
     if target.classes is None:
@@ -88,7 +88,7 @@ def load_model(folder: str | Path) -> nn.Module:
 def _table(samples: Any, names: list[str], settings: DataSettings) -> Any:
     import pandas as pd
 
-    from simulations.data.tablefile import read_table_files
+    from simulations.data.tables import read_table_files
     from simulations.data.typedfiles import frame_table
 
     if isinstance(samples, str | Path):

@@ -1,16 +1,18 @@
-"""Which rows train and which test."""
+"""The train/test split, and subsampling of the training rows."""
 
 import numpy as np
 
 from fl_robust.errors import InputError
 from fl_robust.seeding import stream
 from simulations.config import DataSettings
-from simulations.data.dataset import Rows, Source
+from simulations.data.dataset import Samples, Source
 
 DEFAULT_TEST_FRACTION = 0.2
 
 
-def train_and_test(source: Source, classify: bool, settings: DataSettings) -> tuple[Rows, Rows]:
+def train_and_test(
+    source: Source, classify: bool, settings: DataSettings
+) -> tuple[Samples, Samples]:
     """Hold out the test rows, then draw the sample of training rows that `settings` asks for."""
     train, test, fraction = source.train, source.test, settings.test_fraction
     if settings.test_data and fraction is not None:
@@ -31,11 +33,11 @@ def train_and_test(source: Source, classify: bool, settings: DataSettings) -> tu
     return train, test
 
 
-def _held_out(rows: Rows, classify: bool, fraction: float, seed: int) -> np.ndarray:
-    """Mark the same share of every class at every site, as nearly as whole rows allow.
+def _held_out(rows: Samples, classify: bool, fraction: float, seed: int) -> np.ndarray:
+    """Mark the test rows, stratified by class and site.
 
-    The rows are shuffled, grouped, and picked at even steps. The first of each group always
-    trains, so no class or site is lost to the test split, however small it is.
+    The rows are shuffled, grouped, and picked at even steps. The first row of each group stays in
+    the training set, so even the smallest class or site is trained on.
     """
     count = len(rows)
     group = np.unique(rows.y, return_inverse=True)[1] if classify else np.zeros(count, dtype=int)

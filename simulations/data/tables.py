@@ -1,6 +1,7 @@
 """Tables as data: one file, or a folder with one for each client."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,26 +10,35 @@ import pandas as pd
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.cells import EMPTY, read_numbers, read_words
-from simulations.data.columns import Kind, fitted_kinds, read_columns, stacked
-from simulations.data.dataset import Rows, Source
-from simulations.data.formats import is_text, left_out, stem
+from simulations.data.columns import (
+    EMPTY,
+    Kind,
+    fitted_kinds,
+    read_columns,
+    read_numbers,
+    read_words,
+    stacked,
+)
+from simulations.data.csvfiles import read_csv
+from simulations.data.dataset import Samples, Source, check_size
+from simulations.data.files import is_text, left_out, reading, stem, unpacked_size, zipped_size
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.partitions import site_column
 from simulations.data.preprocessing import Preprocessing
 from simulations.data.spellings import check_labels, held_by_site
-from simulations.data.table import Table
-from simulations.data.tablefile import read_table_files
+from simulations.data.table import MEMORY_PER_BYTE, Table
+from simulations.data.typedfiles import parquet_size, read_parquet, read_workbook
 
 MOST_GUESSED_CATEGORIES = 100
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|row|rownames|unnamed(: 0| 1))|.*[a-z]I[dD]")
+_REPLACE = "If it is damaged, copy it again, or save it again as .csv."
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean):?")
 
 
 def read_tables(
     files: list[Path],
     test_files: list[Path],
-    one_site_each: bool,
+    one_site_per_file: bool,
     given: Preprocessing | None,
     settings: DataSettings,
 ) -> Source:
@@ -36,8 +46,8 @@ def read_tables(
     target = settings.target or (given.target.name if given else None)
     tables = read_table_files(files + test_files, [target] if target else [], settings)
     unread = [note for table in tables for note in table.left_out]
-    named = _one_of_each_name(files, tables[: len(files)], unread, settings)
-    tests = _one_of_each_name(test_files, tables[len(files) :], unread, settings)
+    named = _without_copies(files, tables[: len(files)], unread, settings)
+    tests = _without_copies(test_files, tables[len(files) :], unread, settings)
     tables = [*named.values(), *tests.values()]
     if not target:
         names = ", ".join(tables[0].names.values())
@@ -51,32 +61,58 @@ def read_tables(
         x = _chosen_columns(tables, target, site, notes, settings)
     owner = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
     trains = owner < len(named)
-    sites, index = (tuple(named), owner[trains]) if one_site_each else (None, None)
+    sites, index = (tuple(named), owner[trains]) if one_site_per_file else (None, None)
     if site:
         sites, index = _sites(tables[: len(named)], site)
         notes.append(f"{tables[0].names[column_key(site)]}: the client ({some(sites)})")
 
     def with_targets(y: np.ndarray) -> Source:
-        rows, name = Rows(x, y), tables[0].names[column_key(target)]
+        rows, name = Samples(x, y), tables[0].names[column_key(target)]
         test = rows.take(np.flatnonzero(~trains)) if tests else None
         train = replace(rows.take(np.flatnonzero(trains)) if tests else rows, site=index)
         return Source(train, test, sites, target=name, notes=notes, left_out=unread)
 
     try:
         return with_targets(_targets(tables, target, given, settings))
-    except InputError:  # Words among numbers may be a whole site's labels, and no damaged cell.
+    except InputError:  # If one site has words and the others numbers, report that instead.
         if not given and settings.task != "regression":
             words = with_targets(read_words(stacked(tables, column_key(target)), ()))
             check_labels(held_by_site(words, lambda rows: rows.y), settings.distinct)
         raise
 
 
-def _one_of_each_name(
+def read_table_files(
+    files: list[Path], expected: Collection[str], settings: DataSettings
+) -> list[Table]:
+    """Read tables of any format. The `expected` column names help to find their headers."""
+    size, tables = 0, []
+    for file in files:
+        with reading(file.name, _REPLACE):
+            size += _content_size(file, settings.max_data_gb * 1e9 / MEMORY_PER_BYTE)
+        what = f"Reading {size / 1e6:,.0f} MB of tables, up to {file.name},"
+        check_size(size * MEMORY_PER_BYTE, what, settings)
+    for file in files:
+        with reading(file.name, _REPLACE):
+            if file.suffix.lower() == ".parquet":
+                tables.append(read_parquet(file))
+            else:
+                read = read_csv if is_text(file) else read_workbook
+                tables.append(read(file, expected, settings))
+    return tables
+
+
+def _content_size(file: Path, most: float) -> int:
+    if file.suffix.lower() == ".parquet":
+        return parquet_size(file)
+    return unpacked_size(file, most) if is_text(file) else zipped_size(file)
+
+
+def _without_copies(
     files: list[Path], tables: list[Table], unread: list[str], settings: DataSettings
 ) -> dict[str, Table]:
-    """Return the tables by their names. One that is there in two formats counts once."""
+    """Return the tables by file stem. A table that is saved in two formats counts once."""
     named: dict[str, Table] = {}
-    # Formats may round differently, so the text is kept however the others are named.
+    # Formats may round differently, so always keep the text file, whatever the order.
     for file, table in sorted(zip(files, tables, strict=True), key=lambda p: not is_text(p[0])):
         first = named.setdefault(stem(file), table)
         if first is table:
@@ -153,7 +189,7 @@ def _chosen_columns(
             notes.append(f"{name}: left out, as it is empty")
             del x[name]
         elif column.dtype == object and kinds[name] is None:
-            _check_categories(name, column)
+            _check_category_count(name, column)
     if x.columns.empty:
         raise InputError("No column is left to learn from. Check features and ignore.")
     return x
@@ -170,7 +206,7 @@ def _is_identifier(tables: list[Table], key: str, site: str | None) -> bool:
     )
 
 
-def _check_categories(name: str, words: pd.Series) -> None:
+def _check_category_count(name: str, words: pd.Series) -> None:
     distinct = words[words != ""].unique()
     if len(distinct) > min(MOST_GUESSED_CATEGORIES, max(20, len(words) // 2)):
         raise InputError(
@@ -190,16 +226,16 @@ def _targets(
     elif given or settings.task == "regression":
         kind = "numbers"
     y = read_columns(tables, {target: kind}, settings)[target].to_numpy()
-    if y.dtype != object and np.isnan(y).any():
-        position = int(np.isnan(y).argmax())
-        for table in tables:
-            if position < len(table.cells):
-                raise InputError(
-                    f"{table.cell(column_key(target), position)}, and other targets are numbers. "
-                    "Add the value to missing, or the target to categorical if it is a class."
-                )
-            position -= len(table.cells)
-    return y.astype(str) if y.dtype == object else y
+    if y.dtype == object:
+        return y.astype(str)
+    ends = np.cumsum([len(table.cells) for table in tables])
+    for table, empty in zip(tables, np.split(np.isnan(y), ends[:-1]), strict=True):
+        if empty.any():
+            raise InputError(
+                f"{table.cell(column_key(target), int(empty.argmax()))}, and other targets are "
+                "numbers. Add the value to missing, or the target to categorical if it is a class."
+            )
+    return y
 
 
 def _sites(tables: list[Table], site: str) -> tuple[tuple[str, ...], np.ndarray]:
