@@ -73,6 +73,11 @@ def as_inputs(x: Inputs | Mapping[str, Tensor]) -> Inputs:
     return InputDict(x) if isinstance(x, Mapping) else x
 
 
+def as_given(x: Inputs) -> Any:
+    """Undo `as_inputs`, for the user's own code."""
+    return x if isinstance(x, Tensor) else x.tensors
+
+
 def pack_inputs(x: Inputs) -> dict[str, Tensor]:
     """Return the tensors by name, to store or send: `x` alone, or `x.ids`, `x.mask` and so on."""
     return {"x": x} if isinstance(x, Tensor) else {f"x.{k}": t for k, t in x.tensors.items()}

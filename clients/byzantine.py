@@ -7,6 +7,7 @@ import torch
 from flwr.app import Context, Error, Message
 from torch import Tensor
 
+from clients.batches import as_given
 from clients.honest import HonestClient
 from clients.request import Task
 from fl_robust import Aggregator, InputError, make_attack, wire
@@ -69,7 +70,7 @@ class ByzantineClient:
             if not classes and (self.attack.flips_labels or not own.y.is_floating_point()):
                 classes = int(own.y.max()) + 1
             # Copies, since an attack may write to them, and other clients may share the rows.
-            x = own.x if self.attack.flips_labels else own.x.clone()
+            x: Any = own.x if self.attack.flips_labels else as_given(own.x.clone())
             self._own = own.with_rows(*self.attack.poison(x, own.y.clone(), classes))
 
     @staticmethod

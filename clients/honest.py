@@ -1,14 +1,15 @@
 """The client that does what it is asked."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
-from clients.batches import Augment, Batch, Epoch
+from clients.batches import Augment, Batch, Epoch, Inputs, as_inputs
 from clients.learner import Learner, predicted_classes
 from clients.request import Request, Task, recall, remember
 from fl_robust import InputError, wire
@@ -52,12 +53,13 @@ class HonestClient:
     def __init__(
         self,
         model: nn.Module | Learner,
-        x: Tensor,
+        x: Inputs | Mapping[str, Tensor],
         y: Tensor,
         *,
         index: int = 0,
         training: Training | None = None,
     ) -> None:
+        x = as_inputs(x)
         if not len(x) or len(x) != len(y):
             raise InputError(f"A client needs one label a row: it has {len(y)} for {len(x)} rows.")
         self.learner = model if isinstance(model, Learner) else Learner(model)
@@ -66,7 +68,7 @@ class HonestClient:
         self.metrics = MetricRecord({"num-examples": len(x)})
         self._epoch: Epoch | None = None
 
-    def with_rows(self, x: Tensor, y: Tensor) -> "HonestClient":
+    def with_rows(self, x: Any, y: Tensor) -> "HonestClient":
         """Return a copy of this client that trains on other rows."""
         other = copy.copy(self)
         HonestClient.__init__(other, self.learner, x, y, index=self.index, training=self.training)

@@ -1,6 +1,5 @@
 """A module and its loss as a function from flat parameters to a flat gradient."""
 
-import copy
 import math
 import threading
 
@@ -68,6 +67,7 @@ class Learner:
             for span in replica.trained_spans:
                 replica.gradient[span].add_(model[0][span], alpha=weight_decay)
         replica.check_buffers(model)
+        replica.check_constants()
         return (replica.gradient, *replica.read_buffers())
 
     def batch_gradient(
@@ -95,6 +95,6 @@ class Learner:
     def _replica(self, layout: Layout, model: Parts) -> Replica:
         replica = getattr(self._threads, "replica", None)
         if replica is None or replica.layout != layout:
-            replica = self._threads.replica = Replica(copy.deepcopy(self.model), layout)
+            replica = self._threads.replica = Replica(self.model, layout)
         replica.load(model)
         return replica

@@ -1,5 +1,6 @@
 """One thread's copy of a model, which is loaded from flat vectors and gives a flat gradient."""
 
+import copy
 import inspect
 import threading
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from fl_robust.layout import Layout, Parts
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _GLOBAL_GENERATOR = threading.Lock()
+_SAMPLE = 64
 
 
 def call_model(model: nn.Module, x: Inputs) -> Any:
@@ -39,8 +41,8 @@ def call_model(model: nn.Module, x: Inputs) -> Any:
 class Replica:
     """Loads parts into `module`, runs it, and leaves its flat gradient in `gradient`."""
 
-    def __init__(self, module: nn.Module, layout: Layout) -> None:
-        self.module, self.layout = module, layout
+    def __init__(self, original: nn.Module, layout: Layout) -> None:
+        self.module, self.layout = (module := copy.deepcopy(original)), layout
         named = module.state_dict(keep_vars=True)
         for slot in layout.slots:
             if slot.name not in named or named[slot.name].shape != slot.shape:
@@ -51,6 +53,10 @@ class Replica:
         trained = [(slot, tensor) for slot, tensor in self._parameters if tensor.requires_grad]
         # Buffers of the module that the layout lists among the parameters.
         self._undeclared = [s for s, t in self._parameters if not isinstance(t, nn.Parameter)]
+        loaded = {id(named[slot.name]) for slot in layout.slots}
+        pairs = zip(module.named_parameters(), original.parameters(), strict=True)
+        self._constants = [(k, own, first) for (k, own), first in pairs if id(own) not in loaded]
+        self._steps = 0
         self._trained = [tensor for _, tensor in trained]
         self.gradient = torch.zeros(layout.sizes[0], dtype=layout.dtypes[0], device=self._device)
         self._gradients = [slot.view((self.gradient,)) for slot, _ in trained]
@@ -95,6 +101,21 @@ class Replica:
                 raise InputError(
                     f"Training changes the buffer {slot.name!r}, which the server takes for a "
                     "parameter. Name all the model's buffers in the strategy's buffers=."
+                )
+
+    def check_constants(self) -> None:
+        """Raise if training changed a parameter that the server does not know of.
+
+        Steps 1, 2, 4 and so on compare all of their values, and the others a sample.
+        """
+        self._steps += 1
+        for name, own, first in self._constants:
+            stride = 1 if self._steps.bit_count() == 1 else 1 + own.numel() // _SAMPLE
+            now, then = (tensor.detach().reshape(-1)[::stride] for tensor in (own, first))
+            if not (torch.equal(now, then) or now.allclose(then, 0, 0, equal_nan=True)):
+                raise InputError(
+                    f"Training changes the frozen parameter {name!r}, which is not sent to the "
+                    "server. Make it a buffer, with register_buffer."
                 )
 
     def read_buffers(self) -> Parts:

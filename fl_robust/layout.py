@@ -79,6 +79,7 @@ class Layout:
         self.dtypes = tuple(dtypes)
         self.sizes = tuple(sizes)
         self.parameters = tuple(slot for slot in slots if not slot.part)
+        self._narrower = [slot for slot in self.parameters if slot.dtype != dtypes[0]]
         self.buffers = tuple(slot.name for slot in slots if slot.part)
         self.variances = tuple(slot for slot in slots if slot.name.endswith(_VARIANCES))
 
@@ -123,11 +124,8 @@ class Layout:
 
     def can_hold(self, parameters: Tensor) -> bool:
         """Tell whether all of `parameters` is finite, each tensor in its own dtype."""
-        return finite_rows(parameters[None])[0] and all(
-            slot.view((parameters,)).to(slot.dtype).isfinite().all()
-            for slot in self.slots
-            if not slot.part and slot.dtype != parameters.dtype
-        )
+        narrowed = (slot.view((parameters,)).to(slot.dtype) for slot in self._narrower)
+        return all_finite(parameters) and all(map(all_finite, narrowed))
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
@@ -148,11 +146,6 @@ def stack_rows(rows: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(rows))
 
 
-def finite_rows(matrix: Tensor) -> list[bool]:
-    """Tell which rows hold only finite numbers, in one pass unless a row's sum overflows."""
-    if not matrix.is_floating_point():
-        return [True] * len(matrix)
-    return [
-        math.isfinite(total) or bool(matrix[i].isfinite().all())
-        for i, total in enumerate(matrix.sum(1).tolist())
-    ]
+def all_finite(values: Tensor) -> bool:
+    """Tell whether all numbers are finite, in one pass unless their sum overflows."""
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())

@@ -66,7 +66,7 @@ class Stateful:
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of all that later rounds depend on."""
         own = {key: value.clone() for key, value in self._state.items()}
-        return {"round": torch.tensor(self._round)} | own
+        return {"round": torch.from_numpy(np.array(self._round, np.int64))} | own
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         """Continue from a `state_dict` made under the same spec, on any device."""

@@ -13,7 +13,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from torch import Tensor
 
 from fl_robust.errors import InputError
-from fl_robust.layout import Layout, Parts, Slot, finite_rows
+from fl_robust.layout import Layout, Parts, Slot, all_finite
 
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 """Keys of a message's records."""
@@ -131,7 +131,7 @@ def read_model(
     if more := [slot.name for slot in layout.slots if not slot.part and slot.name in also]:
         layout = layout_of(record, [*layout.buffers, *more])
     parts = read(record, layout)
-    if finite_rows(parts[0][None])[0]:
+    if all_finite(parts[0]):
         return layout, parts
     infinite = [slot.name for slot in layout.slots if not slot.view(parts).isfinite().all()]
     return read_model(record, layout.buffers, infinite)

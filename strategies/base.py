@@ -16,7 +16,7 @@ from flwr.serverapp.strategy import FedAvg, Result
 from torch import Tensor
 
 from fl_robust import Aggregator, InputError, make_aggregator, wire
-from fl_robust.layout import Parts, Slot
+from fl_robust.layout import Parts, Slot, all_finite
 from fl_robust.seeding import stream
 from strategies.attendance import DEFAULT_TIMEOUT, Attendance
 from strategies.callbacks import Callback
@@ -262,7 +262,7 @@ class RobustStrategy(FedAvg):
         else:
             result.thin, result.padded = True, max(0, 2 * self.f + 1 - count)
             self._warn("Round %d has only %d replies: its step is cautious", server_round, count)
-        if (reference := self.trusted_update()) is not None and not reference.isfinite().all():
+        if (reference := self.trusted_update()) is not None and not all_finite(reference):
             result.outcome = "overflow"
             return None
         result.aggregate, result.weights = aggregator.aggregate(

@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, Error, Message, RecordDict
 from torch import Tensor
 
 from fl_robust import primitives, wire
-from fl_robust.layout import Layout, Parts, Slot, finite_rows, stack_rows
+from fl_robust.layout import Layout, Parts, Slot, all_finite, stack_rows
 from strategies.incidents import Kind, Report, printable
 from strategies.protocol import Replies, Requests
 
@@ -88,6 +88,8 @@ class Updates:
 
     def median_buffers(self, model: Parts, pads: int = 0) -> Parts:
         """Return the coordinate medians of the buffers, with `pads` copies of the model's."""
+        if len(model) == 1:
+            return ()
         return tuple(
             _median(torch.cat([matrix, own.expand(pads, -1)]) if pads else matrix)
             for matrix, own in zip(self.matrices[1:], model[1:], strict=True)
@@ -99,7 +101,7 @@ def _median(matrix: Tensor) -> Tensor:
     median = None
     if matrix.is_floating_point() and matrix.numel():
         median = primitives.column_median(matrix)
-        if finite_rows(median[None])[0]:
+        if all_finite(median):
             return median
     ordered = np.sort(matrix.cpu().numpy(), axis=0)
     lower = torch.from_numpy(ordered[(len(matrix) - 1) // 2].copy()).to(matrix.device)
@@ -146,17 +148,16 @@ class Screen:
 
 
 def _finite(updates: Updates, layout: Layout, model: Parts, report: Report) -> Updates:
-    finite = [all(row) for row in zip(*map(finite_rows, updates.matrices), strict=True)]
-    if all(finite):
+    if all(map(all_finite, updates.matrices)):
         return updates
     kept = []
     for i, node in enumerate(updates.nodes):
         row = tuple(matrix[i] for matrix in updates.matrices)
-        if finite[i] or (slot := _nonfinite_slot(row, layout, model)) is None:
+        if all(map(all_finite, row)) or (slot := _nonfinite_slot(row, layout, model)) is None:
             kept.append(i)
         else:
             report(node, "nonfinite", f"NaN or infinite values in {slot.name!r}")
-    if len(kept) == len(finite):
+    if len(kept) == len(updates.nodes):
         return updates
     return Updates([updates.nodes[i] for i in kept], [m[kept] for m in updates.matrices])
 

@@ -9,13 +9,14 @@ import psutil
 
 from fl_robust.memory import require_memory
 from simulations.config import Experiment
+from simulations.data.prepared import save_shard
 from simulations.deploy import federation, proxy
 from simulations.deploy.engine import SiteEngine
 from simulations.deploy.federation import LOOPBACK, ServerFolder, SiteFolder
 from simulations.deploy.processes import PYTHON, Program, free_port, running
 from simulations.deploy.queries import Timeouts
 from simulations.deploy.server import serving
-from simulations.deploy.site import SHARD, save_shard
+from simulations.deploy.site import SHARD
 from simulations.engines.processes import no_processes_left
 from simulations.experiment import memory
 from simulations.experiment.plan import Plan

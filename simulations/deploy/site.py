@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import ConfigRecord, Error, Message, MessageType, MetricRecord, RecordDict
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from clients import Client
 from clients.request import Request
@@ -18,7 +16,7 @@ from simulations.config import Experiment, built_in_name, split_reference
 from simulations.data import partitions
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
-from simulations.data.prepared import data_of
+from simulations.data.prepared import load_shard
 from simulations.data.unused import CELL_KEYS, UnusedKey
 from simulations.deploy import survey
 from simulations.deploy.chunks import pack, unpack
@@ -34,11 +32,6 @@ SITE_KEYS = Experiment.keys_with("site")
 """The keys that a site may set for itself."""
 
 SHARD = ".safetensors"
-
-
-def save_shard(path: Path, x: Tensor, y: Tensor) -> None:
-    """Save rows that are prepared already, for a site to name as its `data`."""
-    save_file({"x": x.contiguous(), "y": y.contiguous()}, path)
 
 
 @dataclass
@@ -135,7 +128,7 @@ class Site:
     def _load(self, experiment: Experiment, run_config: RunConfig) -> Data:
         assert run_config.preprocessing is not None
         if self.keys["data"].endswith(SHARD):
-            return data_of(run_config.preprocessing, **load_file(self.keys["data"]))
+            return load_shard(self.keys["data"], run_config.preprocessing)
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "preprocessing.json"
             file.write_text(run_config.preprocessing.model_dump_json(), "utf-8")

@@ -18,6 +18,7 @@ from simulations.data.unused import CELL_KEYS
 from strategies.incidents import printable
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Scaling)
 
 MOST_OWN_NAMES = 1000
 """The most classes, or categories of a column, that a site may be alone in having."""
@@ -54,6 +55,9 @@ def merge(
     target = _target({site: report.target for site, report in reports.items()}, distinct)
     if scalings := [report.scaling for report in reports.values() if report.scaling]:
         return Preprocessing(target=target, scaling=_scaling(scalings)), []
+    if dicts := [report.inputs for report in reports.values() if report.inputs]:
+        inputs = {name: _scaling([own[name] for own in dicts]) for name in dicts[0]}
+        return Preprocessing(target=target, inputs=inputs), []
     found: dict[str, dict[str, Column]] = defaultdict(dict)
     for site, report in reports.items():
         for column in report.columns or ():
@@ -88,6 +92,11 @@ def _agree(reports: Mapping[str, T], say: Callable[[T], Hashable], what: str, fi
 
 
 def _form(report: Preprocessing) -> str:
+    if inputs := report.inputs:
+        for own in inputs.values():
+            if own.keep is not None or {len(own.mean), len(own.std)} - {1, *own.shape[:1]}:
+                return "samples that their statistics do not fit"
+        return ", ".join(f"{k} ({v.dtype or 'float'}, shape {v.shape})" for k, v in inputs.items())
     if (scaling := report.scaling) is None:
         return "a table"
     width = len(scaling.keep) if scaling.keep else (*scaling.shape, 0)[0]
@@ -141,7 +150,7 @@ def _column(columns: Mapping[str, Column], distinct: Collection[str]) -> Column:
     return Column(name=name, fill=float(fill), mean=float(mean), std=float(std))
 
 
-def _scaling(scalings: Sequence[Scaling]) -> Scaling:
+def _scaling(scalings: Sequence[S]) -> S:
     width = max(len(values) for s in scalings for values in (s.mean, s.std))
     mean, std = _pooled([[np.broadcast_to(v, width) for v in (s.mean, s.std)] for s in scalings])
     pixel_max = float(np.median([scaling.pixel_max for scaling in scalings]))

@@ -34,7 +34,7 @@ def least_squares(plan: Plan) -> LeastSquares | None:
     model, data = plan.learner.model, plan.data
     if type(model) is not FlatLinear or data.classes or plan.experiment.loss:
         return None
-    if plan.layout.sizes[0] > MOST_EXACT_PARAMETERS:
+    if plan.layout.sizes[0] > MOST_EXACT_PARAMETERS or not isinstance(data.x_train, Tensor):
         return None
     x, y = data.x_train.flatten(1).double().numpy(), data.y_train.double().numpy()
     if model.bias is not None:

@@ -18,6 +18,7 @@ from ray.exceptions import (
 )
 from torch import Tensor
 
+from clients.batches import pack_inputs, unpack_inputs
 from fl_robust import InputError, wire
 from simulations.engines.base import Engine
 from simulations.engines.local import ClientGrid
@@ -62,22 +63,26 @@ class _Shipment:
     """What each actor needs. Actors on one machine share the memory of a numpy array."""
 
     plan: Plan
-    x_train: Any
-    dtype: torch.dtype
+    x_train: dict[str, tuple[Any, torch.dtype]]
     code: dict[str, str]
     constants: Constants
 
     @classmethod
     def of(cls, plan: Plan) -> "_Shipment":
-        data, x = plan.data, plan.data.x_train
+        data, arrays = plan.data, {}
         bare = plan.with_data(replace(data, x_train=torch.empty(0), x_test=data.x_test[:0].clone()))
-        plain = x.view(torch.int16) if x.dtype == torch.bfloat16 else x  # numpy has no bfloat16
-        return cls(bare, plain.numpy(), x.dtype, file_digests(plan.experiment), plan.constants)
+        for name, x in pack_inputs(data.x_train).items():  # numpy has no bfloat16
+            arrays[name] = (
+                (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy(),
+                x.dtype,
+            )
+        return cls(bare, arrays, file_digests(plan.experiment), plan.constants)
 
     def open(self, device: str) -> Plan:
         plan = self.plan
         check_copies(plan.experiment, self.code)  # this loads the plug-ins too
-        plan.data = replace(plan.data, x_train=wire.shared_tensor(self.x_train).view(self.dtype))
+        tensors = {k: wire.shared_tensor(x).view(dtype) for k, (x, dtype) in self.x_train.items()}
+        plan.data = replace(plan.data, x_train=unpack_inputs(tensors))
         plan.device = building.choose_device(device)
         plan.adopt_constants(self.constants, "the one that the command built")
         return plan

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from clients.batches import Inputs
+from clients.replica import call_model
 from fl_robust import InputError
 from simulations.plugins.loading import seeded, user_code
 
@@ -19,7 +21,7 @@ _TOLERANCE = 1e-5
 _PIECE = 2**18
 
 
-def find_constants(model: nn.Module, batch: Tensor) -> Constants:
+def find_constants(model: nn.Module, batch: Inputs) -> Constants:
     """Return the frozen parameters, except those that training on `batch` changes all the same."""
     if not (frozen := _frozen(model)):
         return {}
@@ -29,7 +31,7 @@ def find_constants(model: nn.Module, batch: Tensor) -> Constants:
             if tensor.is_floating_point():  # or a moving average of equal weights would not move
                 tensor.mul_(0.5)
         before = {name: _checksum(tensor) for name, tensor in _frozen(trial).items()}
-        trial(batch)
+        call_model(trial, batch)
     after = {name: _checksum(tensor) for name, tensor in _frozen(trial).items()}
     return {name: _checksum(frozen[name]) for name in frozen if after.get(name) == before[name]}
 

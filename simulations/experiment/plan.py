@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from clients import ByzantineClient, HonestClient, Learner
+from clients.batches import Inputs
 from fl_robust import ATTACKS, Attack, InputError, Mimic
 from fl_robust.layout import Layout
 from simulations.config import Experiment
@@ -32,7 +33,7 @@ class Plan:
     spans: list[slice]
     """Each honest client's training rows."""
     device: torch.device
-    server_rows: tuple[Tensor, Tensor] | None = None
+    server_rows: tuple[Inputs, Tensor] | None = None
 
     def __post_init__(self) -> None:
         self._clients: dict[int, HonestClient | ByzantineClient] = {}
@@ -131,7 +132,7 @@ class Plan:
             mimic.craft(torch.eye(self.roster.honest, 2))  # refuses a target who does not exist
         return client
 
-    def honest_client(self, index: int, x: Tensor, y: Tensor) -> HonestClient:
+    def honest_client(self, index: int, x: Inputs, y: Tensor) -> HonestClient:
         training = building.build_training(self.experiment, self.data)
         return HonestClient(self.learner, x, y, index=index, training=training)
 
@@ -149,5 +150,5 @@ class Plan:
         return attacker.own if self.colluding else attacker  # the adversary crafts for colluders
 
     @cached_property
-    def _whole_data(self) -> tuple[Tensor, Tensor]:
+    def _whole_data(self) -> tuple[Inputs, Tensor]:
         return self.data.x_train.to(self.device), self.data.y_train.to(self.device)

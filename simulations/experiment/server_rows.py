@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from clients.batches import Inputs
 from fl_robust import InputError
 from fl_robust.seeding import stream
 from simulations.config import Experiment
@@ -13,7 +14,7 @@ from simulations.data.dataset import Data
 
 def take_server_rows(
     data: Data, experiment: Experiment
-) -> tuple[Data, tuple[Tensor, Tensor] | None]:
+) -> tuple[Data, tuple[Inputs, Tensor] | None]:
     """Take `server_samples` training rows out, evenly over the classes, but at most half of any."""
     if not (count := experiment.server_samples):
         return data, None

@@ -85,11 +85,14 @@ def _differentiate(row: Any, outputs: int, target: Any, share: float) -> None:
 @v.part
 def _backward(x: Any, chosen: Any, errors: Any, out: Any) -> None:
     """Add `errors.T @ x[chosen]` to the weights' gradient in `out`."""
-    width, zero = x.shape[1], v.zeros(v.pointer(x), 8)
+    width, outputs, zero = x.shape[1], errors.shape[1], v.zeros(v.pointer(x), 8)
     for j in range(0, width, v.lanes(zero)):
-        for c in range(errors.shape[1]):
-            sums, target = zero, v.at(v.pointer(out), c * width)
+        for a in range(0, outputs, 2):  # two outputs share each load, and the last may be repeated
+            b, first, second = min(a + 1, outputs - 1), zero, zero
             for i in range(len(chosen)):
                 row = v.load_before(v.at(v.pointer(x), chosen[i] * width), j, width, zero)
-                sums = v.fma(v.splat(errors[i, c], zero), row, sums)
-            v.store_before(target, j, width, v.load_before(target, j, width, zero) + sums)
+                first = v.fma(v.splat(errors[i, a], zero), row, first)
+                second = v.fma(v.splat(errors[i, b], zero), row, second)
+            for c in range(a, b + 1):
+                target, sums = v.at(v.pointer(out), c * width), first if c == a else second
+                v.store_before(target, j, width, v.load_before(target, j, width, zero) + sums)

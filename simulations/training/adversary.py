@@ -134,6 +134,6 @@ class Adversary(_Wrapper):
         answers: Any = request.answer_for(crafted)
         if self._spare is not None and request.layout is self._plan.layout:
             # The first rows, whichever attackers were sampled: colluders keep no momentum there.
-            self._spare[: len(attackers)] = answers
+            self._spare[: len(attackers)].copy_(answers)
             answers = self._spare_rows[: len(attackers)]
         return [(answer, *buffers) for answer in answers]

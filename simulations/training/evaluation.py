@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from clients.batches import Inputs, as_given, as_inputs
 from fl_robust import Attack, InputError
 from fl_robust.layout import Parts
 from simulations.experiment.plan import Plan
@@ -79,16 +81,19 @@ class Evaluator:
             scores["test_accuracy"] = int(right.sum()) / len(y)
             scores["worst_class_accuracy"] = float(recall[counts > 0].min())
         scores |= {metric.name: score(outputs, y) for metric, score in self._own}
+
+        def predict(rows: Any) -> Tensor:
+            return self._predict(model, as_inputs(rows)).cpu()
+
         for metric, measure in self._attacks.items():
             with (
                 seeded(self._plan.experiment.seed, "metric"),
                 user_code(f"The metric {metric.name}"),
             ):
-                value = measure(lambda rows: self._predict(model, rows).cpu(), x.clone(), y.clone())
-                scores[metric.name] = float(value)
+                scores[metric.name] = float(measure(predict, as_given(x.clone()), y.clone()))
         return scores
 
-    def _predict(self, model: Parts, x: Tensor) -> Tensor:
+    def _predict(self, model: Parts, x: Inputs) -> Tensor:
         return self._plan.learner.predict(self._plan.layout, model, x)
 
 

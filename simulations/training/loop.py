@@ -1,9 +1,8 @@
 """The rounds of one run, on any engine: train, record, checkpoint, and resume."""
 
-import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -13,14 +12,14 @@ from torch import Tensor
 from fl_robust import InputError, wire
 from fl_robust.layout import Parts
 from simulations.engines.base import Engine, Evaluate
-from simulations.plugins.loading import seeded, user_code
 from simulations.storage.checkpoint import Checkpoint
 from simulations.storage.metrics import Scores
 from simulations.storage.run_folder import INCIDENTS, METRICS, WEIGHTS, RunFolder
+from simulations.training.hooks import UserHooks
 from simulations.training.progress import OnRound, Progress
 from simulations.training.state import Stateful
 from simulations.training.statistics import Tally, measured_kappa
-from strategies import Incident, RobustStrategy, RoundResult
+from strategies import RobustStrategy, RoundResult
 from strategies.exchange import ExchangeGrid
 from strategies.protocol import Requests
 
@@ -29,8 +28,6 @@ _WEIGHED_ROUNDS = 5
 
 _CHECKPOINT_SHARE = 0.05
 """Checkpoints come less often than asked where they would take more of the time than this."""
-
-_UNGUARDED = contextlib.nullcontext()
 
 
 class Loop:
@@ -53,6 +50,7 @@ class Loop:
         self.engine, self.folder, self.strategy, self.grid = engine, folder, strategy, grid
         self._evaluate, self._stateful = evaluate, stateful
         self._plan, self._experiment = engine.plan, engine.experiment
+        self._hooks = UserHooks(strategy, self._plan) if self._experiment.strategy else strategy
         self.round = 0
         self._seconds = 0.0  # of all rounds so far, without evaluations and checkpoints
         self._window, self._total = Tally(), Tally()
@@ -153,47 +151,26 @@ class Loop:
         start, roster, strategy = time.perf_counter(), self._plan.roster, self.strategy
         weighed = self.round % max(1, self._experiment.eval_every // _WEIGHED_ROUNDS) == 0
         strategy.record_weights, strategy.last = weighed or weights, None
-        nodes, arrays = self._exchange(self.round + 1)
-        incidents = self._take_incidents()
+        round_ = self.round + 1
+        settings = {wire.LR: self._experiment.lr_at(round_), wire.ROUND: round_}
+        config = wire.unchecked(ConfigRecord, settings)
+        requests = Requests.of(self._hooks.configure_train(round_, self._arrays, config, self.grid))
+        replies = self.grid.send_and_receive(requests, timeout=self.engine.timeout)
+        arrays, _ = self._hooks.aggregate_train(round_, replies)
+        if arrays is not None:
+            self._arrays = arrays
         if (result := strategy.last) is None:  # a subclass has aggregated by itself
             outcome: Any = "too few replies" if arrays is None else "stepped"
             result = RoundResult(outcome, [], self.model[0][:0])
+        refused, overflowed = self._log_incidents() if strategy.incidents else (0, 0)
         kappa = measured_kappa(result, roster.honest)
-        refused = sum(incident.refused for incident in incidents)
-        attackers = sum(node >= roster.honest for node in nodes)
+        attackers = len([node for node in requests.nodes if node >= roster.honest])
         for tally in (self._window, self._total):
             tally.add(result, roster, kappa, refused, attackers, weighed)
-        self._arrays, self.round = self._arrays if arrays is None else arrays, self.round + 1
-        self._seconds += time.perf_counter() - start
-        overflowed = sum(i.kind == "nonfinite" and i.node < roster.honest for i in incidents)
+        self.round, self._seconds = round_, self._seconds + time.perf_counter() - start
         # More than f sites cannot all be attackers: the model itself is beyond use.
-        tolerated = 0 if self.engine.simulated else roster.f
-        stuck = result.outcome != "stepped" and overflowed > tolerated
-        return not (stuck or result.outcome == "overflow")
-
-    def _exchange(self, round_: int) -> tuple[list[int], ArrayRecord | None]:
-        """Return the nodes that the strategy asked, and the model that it made of their replies."""
-        strategy, subclassed = self.strategy, self._experiment.strategy is not None
-        settings: Any = {wire.LR: self._experiment.lr_at(round_), wire.ROUND: round_}
-        with self._hook("configure_train", round_) if subclassed else _UNGUARDED:
-            messages = strategy.configure_train(
-                round_, self._arrays, wire.unchecked(ConfigRecord, dict(settings)), self.grid
-            )
-            for message in messages if subclassed else ():  # it may have built its own config
-                config: Any = message.content.setdefault(strategy.configrecord_key, ConfigRecord())
-                config.update(settings | dict(config))
-        requests = Requests.of(messages)
-        replies = self.grid.send_and_receive(requests, timeout=self.engine.timeout)
-        with self._hook("aggregate_train", round_) if subclassed else _UNGUARDED:
-            arrays = strategy.aggregate_train(round_, list(replies) if subclassed else replies)[0]
-            if subclassed and arrays is not None:
-                self._read(arrays)  # to refuse another model than the clients have
-        return requests.nodes, arrays
-
-    @contextlib.contextmanager
-    def _hook(self, name: str, round_: int) -> Iterator[None]:
-        with seeded(self._experiment.seed, name, round_), user_code(f"The strategy's {name}"):
-            yield
+        stuck = overflowed > (0 if self.engine.simulated else roster.f)
+        return result.outcome == "stepped" or not (stuck or result.outcome == "overflow")
 
     def checkpoint(self) -> None:
         groups: dict[str, Any] = {name: part.state_dict() for name, part in self._stateful.items()}
@@ -220,18 +197,17 @@ class Loop:
     def _read(self, arrays: ArrayRecord) -> Parts:
         return tuple(part.to(self._plan.device) for part in wire.read(arrays, self._plan.layout))
 
-    def _take_incidents(self) -> list[Incident]:
-        incidents = list(self.strategy.incidents)
+    def _log_incidents(self) -> tuple[int, int]:
+        """Return how many replies were refused, and how many honest ones were not finite."""
+        incidents, honest = list(self.strategy.incidents), self._plan.roster.honest
         self.strategy.incidents.clear()
-        if incidents:
-            rows = [(i.round, i.node, i.kind, int(i.refused), i.reason) for i in incidents]
-            self.folder.append(INCIDENTS, (), rows)
-        for incident in incidents:
-            if incident.kind == "error" and self.engine.simulated:
-                raise InputError(
-                    f"Client {incident.node} failed in round {incident.round}: {incident.reason}"
-                )
-        return incidents
+        rows = [(i.round, i.node, i.kind, int(i.refused), i.reason) for i in incidents]
+        self.folder.append(INCIDENTS, (), rows)
+        for round_, node, kind, reason in incidents:
+            if kind == "error" and self.engine.simulated:
+                raise InputError(f"Client {node} failed in round {round_}: {reason}")
+        overflowed = sum(i.kind == "nonfinite" and i.node < honest for i in incidents)
+        return sum(incident.refused for incident in incidents), overflowed
 
     def _record(self, scores: Scores) -> None:
         roster = self._plan.roster

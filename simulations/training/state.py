@@ -9,6 +9,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from torch import Tensor
 
+from clients.batches import Inputs
 from clients.request import Request
 from fl_robust import InputError, wire
 from simulations.engines.base import Engine
@@ -28,7 +29,7 @@ class Stateful(Protocol):
 class ServerClient:
     """The server as one more honest client, on its own rows: the strategy's `reference`."""
 
-    def __init__(self, plan: Plan, x: Tensor, y: Tensor) -> None:
+    def __init__(self, plan: Plan, x: Inputs, y: Tensor) -> None:
         self._client = plan.honest_client(plan.roster.clients, x, y)
         self._momentum = plan.zero_momenta(1)[0]
 

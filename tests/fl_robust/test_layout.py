@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fl_robust import wire
-from fl_robust.layout import Layout, finite_rows, stack_rows
+from fl_robust.layout import Layout, all_finite, stack_rows
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_only_successive_rows_are_stacked_in_place(rows):
 
 def test_a_sum_that_overflows_is_not_a_bad_row():
     rows = torch.tensor([[3e38, 3e38], [1, torch.nan], [torch.inf, -torch.inf], [0, 0]])
-    assert finite_rows(rows) == [True, False, False, True]
+    assert list(map(all_finite, rows)) == [True, False, False, True]
 
 
 def test_the_mathematics_stands_alone():
