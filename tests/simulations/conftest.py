@@ -1,5 +1,7 @@
 import pytest
 
+collect_ignore = ["extensions"]  # plug-ins, which the experiments load by their paths
+
 PLUGIN = """
 import fl_robust
 
