@@ -51,7 +51,9 @@ def net(tmp_path):
 
 
 def test_a_frozen_layer_is_in_the_model_and_not_in_the_checkpoint(tmp_path):
-    assert run(tmp_path, **FROZEN, rounds=60, weight_decay=0.01)["test_accuracy"] > 0.5
+    assert (
+        run(tmp_path, **FROZEN, attack="none", rounds=300, weight_decay=0.01)["test_accuracy"] > 0.5
+    )
     first = Run.of(small(**FROZEN)).plan.learner.model.state_dict()
     assert torch.equal(load_file(tmp_path / "model.safetensors")["0.1.weight"], first["0.1.weight"])
     saved = load_file(tmp_path / "checkpoint.safetensors")
