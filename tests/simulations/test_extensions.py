@@ -4,11 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from flwr.app import ArrayRecord
 from safetensors.torch import load_file
 
+from clients import make_client_app
 from fl_robust import InputError
 from simulations.deploy.local import LocalSites
+from simulations.engines.local import LocalGrid
 from simulations.runner import Run, run_experiment
+from strategies import RobustSGD
 from tests.simulations.runs import results, run, small, table
 
 FOLDER = Path(__file__).with_name("extensions")
@@ -182,3 +186,62 @@ def test_on_round_stops_a_run_which_can_go_on(tmp_path, last):
     assert run(tmp_path / "cut")["status"] == "completed"
     run(tmp_path / "whole")
     assert results(tmp_path / "cut") == results(tmp_path / "whole")
+
+
+OWN_WAY = """
+from flwr.app import Message, RecordDict
+from flwr.clientapp.mod import LocalDpMod
+from flwr.serverapp.strategy import FedAvg
+
+from strategies import RobustFedAvg
+
+private = LocalDpMod(clipping_norm=1.0, sensitivity=0.01, epsilon=8.0, delta=1e-5)
+
+class OwnRequests(RobustFedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        return (Message(RecordDict({"weights": arrays}), n, "train") for n in grid.get_node_ids())
+
+class OwnAverage(RobustFedAvg):
+    def aggregate_train(self, server_round, replies):
+        return FedAvg().aggregate_train(server_round, replies)
+"""
+
+
+@pytest.fixture
+def own_way(tmp_path):
+    (tmp_path / "own_way.py").write_text(OWN_WAY)
+    return f"{tmp_path}/own_way.py"
+
+
+def test_a_subclass_may_build_its_own_requests(tmp_path, own_way):
+    keys = {"algorithm": "fedavg", "drop_rate": 0.2}
+    run(tmp_path / "own", **keys, strategy=f"{own_way}:OwnRequests")
+    run(tmp_path / "expected", **keys)
+    assert results(tmp_path / "own") == results(tmp_path / "expected")
+
+
+def test_a_subclass_may_aggregate_by_itself(tmp_path, own_way):
+    keys = {"algorithm": "fedavg", "rounds": 40, "strategy": f"{own_way}:OwnAverage"}
+    assert run(tmp_path / "clean", **keys, attack="none")["test_accuracy"] > 0.8
+    assert run(tmp_path / "attacked", **keys, attack="ipm(epsilon=10)")["test_accuracy"] < 0.3
+
+
+def test_flowers_own_mod_is_repeatable(tmp_path, own_way):
+    keys = {"algorithm": "fedavg", "mods": f"{own_way}:private", "rounds": 3}
+    digests = [run(tmp_path / name, **keys)["model_sha256"] for name in "ab"]
+    plain = run(tmp_path / "plain", **keys | {"mods": []})["model_sha256"]
+    assert digests[0] == digests[1] != plain
+
+
+def test_an_attack_that_poisons_and_crafts_works_on_a_node_of_its_own():
+    plan = Run.of(small(**STRIPE, aggregator="mean")).plan
+    rows = plan.data.x_train.clone()
+    clients = [plan.client_at(i) for i in range(5)]
+    clients += [plan.attackers(plan.honest_client(i, rows, plan.data.y_train)) for i in (5, 6)]
+    grid = LocalGrid(make_client_app(lambda context: clients[context.node_id]), 7)
+    strategy = RobustSGD(f=2, aggregator="mean", lr=0.1, fraction_evaluate=0)
+    model = plan.learner.model
+    result = strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=40)
+    model.load_state_dict(result.arrays.to_torch_state_dict())
+    assert plan.attack.stripe_success(model, plan.data.x_test, plan.data.y_test) > 0.9
+    assert torch.equal(rows, plan.data.x_train)

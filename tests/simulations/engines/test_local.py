@@ -1,8 +1,13 @@
 import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
 
 from clients import HonestClient
 from fl_robust import InputError
-from tests.simulations.runs import MESSAGES, results, run, table
+from simulations.engines.local import LocalGrid
+from simulations.engines.threads import is_light
+from simulations.experiment.plan import Plan
+from tests.simulations.runs import MESSAGES, results, run, small, table
 
 
 @pytest.mark.parametrize(
@@ -35,3 +40,24 @@ def test_a_clients_error_is_reported_alike_without_messages(tmp_path, monkeypatc
         with pytest.raises(InputError, match="Client 0 failed in round 1: ZeroDivisionError"):
             run(tmp_path / name, **keys)
     assert table(tmp_path / "direct/incidents.csv") == table(tmp_path / "messages/incidents.csv")
+
+
+def test_a_local_grid_gives_each_node_the_run_config():
+    app = ClientApp()
+
+    @app.query()
+    def query(message, context):
+        context.run_config["lr"] *= 2
+        return Message(RecordDict({"seen": ConfigRecord(context.run_config)}), reply_to=message)
+
+    grid = LocalGrid(app, 2, run_config={"lr": 0.5})
+    replies = grid.send_and_receive([Message(RecordDict(), node, "query") for node in (0, 1)])
+    assert [reply.content["seen"]["lr"] for reply in replies] == [1.0, 1.0]
+
+
+@pytest.mark.parametrize(
+    ("model", "light"),
+    [("logreg", True), ("mlp(hidden=50, layers=3)", True), ("lenet5", False), ("cnn(8)", False)],
+)
+def test_only_a_small_dense_model_is_left_to_one_core(model, light):
+    assert is_light(Plan.of(small(model=model))) is light

@@ -14,6 +14,7 @@ from simulations.engines.ray_cluster import place, ray_session, reserved
 from simulations.runner import Run
 from tests.simulations.deploy.programs import until
 from tests.simulations.runs import results, run, small
+from tests.simulations.test_extensions import MOD
 
 pytestmark = pytest.mark.slow
 
@@ -98,7 +99,7 @@ def test_any_number_of_workers_gives_one_model(address, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"algorithm": "fedavg", "attack": "halve", "aggregator": "midrange"}]
+    "keys", [{}, {"algorithm": "fedavg", "attack": "halve", "aggregator": "midrange"}, MOD]
 )
 def test_a_dead_actor_is_replaced_to_the_same_result(address, tmp_path, keys, plugin):
     keys = keys | {"plugins": [str(plugin)]}

@@ -22,6 +22,8 @@ FORMATS = Path(__file__).parents[1] / "formats"
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
 def test_a_stored_run_is_reported_and_goes_on(stored, newline, tmp_path):
     old, new = shutil.copytree(stored, tmp_path / "old"), tmp_path / "new"
+    keys = (old / "experiment.toml").read_text()  # a run stores the whole path of its code
+    (old / "experiment.toml").write_text(keys.replace('"net.py', f'"{old}/net.py'))
     for file in old.glob("*.csv"):
         file.write_bytes(file.read_bytes().replace(b"\n", newline))
     assert run_experiment(load_experiment(old / "experiment.toml"), old)["rounds"] == 7
