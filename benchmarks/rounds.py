@@ -149,6 +149,24 @@ class Idle(torch.nn.Module):
         return self.weight[:10].expand(len(x), 10)
 
 
+class OwnCNN(torch.nn.Module):
+    """ByzFL's MNIST CNN, as a user would write it."""
+
+    def __init__(self):
+        super().__init__()
+        self.c1, self.c2 = torch.nn.Conv2d(1, 20, 5), torch.nn.Conv2d(20, 50, 5)
+        self.f1, self.f2 = torch.nn.Linear(800, 500), torch.nn.Linear(500, 10)
+
+    def forward(self, x):
+        for convolution in (self.c1, self.c2):
+            x = torch.nn.functional.max_pool2d(convolution(x).relu(), 2)
+        return self.f2(self.f1(x.flatten(1)).relu())
+
+
+def pass_on(message, context, call_next):
+    return call_next(message, context)
+
+
 def noise(*shape, classes=10):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(shape, generator=generator)
@@ -170,11 +188,16 @@ CNN = MNIST | {"model": "cnn(hidden=500)"}
 TINY = {"data": f"{HERE}:points", "model": "linear(bias=false)", "test_fraction": 0}
 CASES = {
     "cnn": (CNN, partial(byzfl, model="cnn_mnist", attack=ALIE)),
+    "cnn-own": (CNN | {"model": f"{HERE}:OwnCNN"}, partial(byzfl, model="cnn_mnist", attack=ALIE)),
     "cnn-optimal": (
         CNN | {"attack": "optimal_alie"},
         partial(byzfl, model="cnn_mnist", attack=f"Optimal_{ALIE}"),
     ),
     "logreg": (MNIST | {"model": "logreg"}, partial(byzfl, model="logreg_mnist", attack=ALIE)),
+    "logreg-mod": (
+        MNIST | {"model": "logreg", "mods": f"{HERE}:pass_on"},
+        partial(byzfl, model="logreg_mnist", attack=ALIE),
+    ),
     "logreg-loader": (
         MNIST | {"model": "logreg"},
         partial(byzfl, model="logreg_mnist", attack=ALIE, own_loader=True),
@@ -188,7 +211,7 @@ CASES = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES)[:6], help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=list(CASES)[:8], help=", ".join(CASES))
     parser.add_argument("--data-dir")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     options = parser.parse_args()

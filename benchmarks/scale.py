@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 from rounds import CASES
+from torch import nn
 
 from simulations.config import Experiment
 from simulations.report import write_run_report
@@ -50,8 +51,7 @@ def stages(place, folder):
 
 def long(place, folder):
     def watch(progress):
-        round_ = progress.round
-        if round_ in (1000, 10_000, 40_000):
+        if (round_ := progress.round) in (1000, 10_000, 40_000):
             print(f"round {round_}: {psutil.Process().memory_info().rss / 1e6:.1f} MB resident")
 
     keys = CASES["tiny"][0] | {"rounds": 40_000, "drop_rate": 0.01}
@@ -75,9 +75,24 @@ def vgg11(place, folder):
     peak(CASES["vgg11"][0] | place | {"aggregator": "arc+nnm+trimmed_mean", "rounds": 2}, folder)
 
 
+def frozen_model(in_features, num_classes):
+    """A frozen layer of 64 MB between two small ones."""
+    layers = nn.Linear(in_features, 4000), nn.Linear(4000, 4000), nn.ReLU()
+    features = nn.Sequential(nn.Flatten(), *layers).requires_grad_(False)
+    return nn.Sequential(features, nn.Linear(4000, num_classes))
+
+
+def frozen(place, folder):
+    peak(
+        place | {"model": f"{Path(__file__).resolve()}:frozen_model", "clients": 30, "rounds": 3},
+        folder,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", choices=["commands", "stages", "long", "many", "vgg11"])
+    cases = ["commands", "stages", "long", "many", "vgg11", "frozen"]
+    parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--data-dir")
     options = parser.parse_args()
     for name in options.cases:

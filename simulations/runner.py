@@ -1,9 +1,9 @@
 """The one way to assemble and run an experiment, on any engine."""
 
 import contextlib
-import importlib.metadata
 from collections.abc import Callable, Iterator
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -130,9 +130,9 @@ class Run:
         strategy = building.build_strategy(
             plan.experiment, plan.roster, plan.layout, plan.device, seed, server
         )
-        stateful: dict[str, Stateful] = {"strategy": strategy} | (
-            {"server": server} if server else {}
-        )
+        stateful: dict[str, Stateful] = {"strategy": strategy}
+        if server:
+            stateful["server"] = server
         attackers = plan.attackers(aggregator=strategy.aggregator) if plan.attack else None
         attack = attackers.attack if attackers else None
         with engine.start() as grid:
@@ -183,13 +183,12 @@ class Run:
 
     def _describe(self) -> None:
         """Write who the clients are, and how the data was prepared."""
-        known, roster = self.engine.describe_clients(), self.engine.roster
+        known = self.engine.describe_clients()
         counts = list(known[0])[1:]
         rows: list[list[Any]] = [["client", "name", "byzantine", *counts]]
-        rows += [[i, own["name"], 0, *(own[key] for key in counts)] for i, own in enumerate(known)]
-        rows += [
-            [i, f"attacker {i}", 1, *[0] * len(counts)] for i in range(len(known), roster.clients)
-        ]
+        rows += ([i, own["name"], 0, *map(own.get, counts)] for i, own in enumerate(known))
+        for i in range(len(known), self.engine.roster.clients):
+            rows.append([i, f"attacker {i}", 1, *[0] * len(counts)])
         write_text(self.folder.path / names.CLIENTS, csv_text(rows))
         if self.plan.data.preprocessing is not None:
             write_json(self.folder.path / names.PREPROCESSING, self.plan.data.preprocessing)
@@ -204,11 +203,7 @@ class Run:
 
 
 @cache
-def _versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {"fl-robust": fl_robust.__version__}
-    for name in ("flwr", "torch", "numpy", "numba", "ray"):
-        try:
-            versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            versions[name] = None
-    return versions
+def _versions() -> dict[str, str]:
+    libraries = ("flwr", "torch", "numpy", "numba", "ray")
+    installed = {name: found.version for name in libraries for found in distributions(name=name)}
+    return {"fl-robust": fl_robust.__version__} | installed

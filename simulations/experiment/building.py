@@ -16,7 +16,6 @@ from simulations.data.augment import build_augment
 from simulations.data.dataset import Data
 from simulations.experiment.roster import Roster
 from simulations.models import MODELS, FlatLinear, build_loss, build_model
-from simulations.models.objectives import load_callable
 from simulations.plugins.loading import load_object, user_code
 from strategies import RobustFedAvg, RobustSGD, RobustStrategy
 from strategies.reference import TrainFunction
@@ -40,15 +39,9 @@ def choose_device(name: str) -> torch.device:
 
 def build_learner(experiment: Experiment, data: Data, device: torch.device) -> Learner:
     model, loss = build_model(experiment, data).to(device), build_loss(experiment, data)
-    built_in = (
-        experiment.loss is None and experiment.model.partition("(")[0].strip().lower() in MODELS
-    )
-    if (
-        built_in
-        and type(model) is FlatLinear
-        and device.type == "cpu"
-        and model.weight.itemsize >= 4
-    ):
+    built_in = not experiment.loss and experiment.model.partition("(")[0].strip().lower() in MODELS
+    linear = type(model) is FlatLinear and model.weight.itemsize >= 4
+    if built_in and linear and device.type == "cpu":
         from simulations.models.linear_learner import LinearLearner
 
         return LinearLearner(model, loss)
@@ -86,11 +79,6 @@ def build_attacker(
     )
 
 
-def build_mods(experiment: Experiment) -> list[Any]:
-    """Load the honest clients' Flower mods."""
-    return [load_callable(reference) for reference in experiment.mods]
-
-
 def build_strategy(
     experiment: Experiment,
     roster: Roster,
@@ -115,10 +103,7 @@ def build_strategy(
     if experiment.algorithm == "sgd":
         options["lr"] = experiment.lr_at
     else:
-        options |= {
-            "server_lr": experiment.server_lr,
-            "server_momentum": experiment.server_momentum,
-        }
+        options |= experiment.model_dump(include={"server_lr", "server_momentum"})
     build = strategy_class(experiment)
     with user_code("Building the strategy"):
         strategy = build(**options)

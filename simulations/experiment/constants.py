@@ -18,7 +18,7 @@ Constants = Mapping[str, Sequence[float]]
 _TOLERANCE = 1e-5
 """Of the norm. A random initialisation may differ in its last bits from one CPU to another."""
 
-_PIECE = 2**18
+_WEIGHTS = torch.arange(2**16, dtype=torch.float64).cos()
 
 
 def find_constants(model: nn.Module, batch: Inputs) -> Constants:
@@ -56,8 +56,8 @@ def _frozen(model: nn.Module) -> dict[str, Tensor]:
 
 def _checksum(tensor: Tensor) -> list[float]:
     total, squares = 0.0, 0.0
-    for i, piece in enumerate(tensor.detach().reshape(-1).split(_PIECE)):
+    for i, piece in enumerate(tensor.detach().reshape(-1).split(len(_WEIGHTS))):
         values = piece.to("cpu", torch.float64).nan_to_num(2.0, 3.0, -3.0).clamp(-1e100, 1e100)
-        weights = torch.arange(i * _PIECE, i * _PIECE + len(values), dtype=torch.float64).cos()
-        total, squares = total + float(values @ weights), squares + float(values @ values)
+        total += (2 + math.cos(i)) / 2 * float(values @ _WEIGHTS[: len(values)])
+        squares += float(values @ values)
     return [total, math.sqrt(squares)]

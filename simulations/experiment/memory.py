@@ -2,14 +2,7 @@
 
 import torch
 
-from fl_robust import (
-    Aggregator,
-    Bucketing,
-    Mimic,
-    MinMax,
-    MinSum,
-    make_aggregator,
-)
+from fl_robust import Aggregator, Bucketing, Mimic, MinMax, MinSum, make_aggregator
 from fl_robust.memory import TooLarge as TooLarge
 from fl_robust.memory import require_memory, square_bytes
 from simulations.experiment.plan import Plan

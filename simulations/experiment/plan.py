@@ -19,6 +19,7 @@ from simulations.experiment import building
 from simulations.experiment.constants import Constants, check_constants, find_constants
 from simulations.experiment.roster import Roster
 from simulations.experiment.server_rows import take_server_rows
+from simulations.models.objectives import load_callable
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Plan:
 
     @cached_property
     def mods(self) -> list[Any]:
-        return building.build_mods(self.experiment)
+        return [load_callable(reference) for reference in self.experiment.mods]
 
     @cached_property
     def label_counts(self) -> Tensor | None:

@@ -176,6 +176,8 @@ class Loop:
         groups: dict[str, Any] = {name: part.state_dict() for name, part in self._stateful.items()}
         groups["model"] = dict(enumerate(self.model))
         tensors = {f"{name}.{k}": v for name, group in groups.items() for k, v in group.items()}
+        if odd := [key for key, value in tensors.items() if not isinstance(value, Tensor)]:
+            raise InputError(f"Cannot checkpoint {odd[0]}: a state_dict may hold only tensors.")
         state = {"round": self.round, "seconds": self._seconds, "constants": self._plan.constants}
         tallies = {"window": asdict(self._window), "total": asdict(self._total)}
         self.folder.save_checkpoint(Checkpoint(tensors, state | tallies))

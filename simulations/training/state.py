@@ -34,10 +34,8 @@ class ServerClient:
         self._momentum = plan.zero_momenta(1)[0]
 
     def __call__(self, arrays: ArrayRecord, config: ConfigRecord) -> ArrayRecord:
-        content, learner = (
-            RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config}),
-            self._client.learner,
-        )
+        learner = self._client.learner
+        content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config})
         request = Request(content, learner.device, learner.buffers)
         with torch_threads(1):
             parts = self._client.answer(request, self._momentum)
@@ -79,12 +77,9 @@ class ClientStates:
             node, _, of_mods = key.partition(".")
             if of_mods:
                 contents[int(node)].update(from_bytes(tensor.numpy().tobytes()))
-            elif self._engine.momenta is None:
-                contents[int(node)][wire.MOMENTUM] = wire.write(
-                    wire.vector_layout(tensor), (tensor,)
-                )
             else:
-                contents[int(node)][wire.MOMENTUM] = wire.vector_record(tensor)
+                kind = wire.write if self._engine.momenta is None else wire.TensorRecord
+                contents[int(node)][wire.MOMENTUM] = kind(wire.vector_layout(tensor), (tensor,))
         self._query(RESTORE_STATE, contents)
 
     def _query(self, kind: str, contents: Mapping[int, RecordDict]) -> list[Message]:
