@@ -36,6 +36,10 @@ class ByzantineClient:
 
     name: ClassVar[str] = ""
 
+    def __init_subclass__(cls, name: str = "") -> None:
+        super().__init_subclass__()
+        cls.name = name or cls.name
+
     def __init__(
         self,
         own: HonestClient | None = None,
@@ -123,131 +127,88 @@ class ByzantineClient:
         return (task.answer_for(update[0]), *answers[-1][1:])
 
     def evaluate(self, message: Message, context: Context) -> Message:
-        """Handle an evaluation message."""
         return self.own.evaluate(message, context)
 
 
-class SignFlipClient(ByzantineClient):
+class SignFlipClient(ByzantineClient, name="sf"):
     """Sends minus the honest mean."""
 
-    name = "sf"
 
-
-class BitFlipClient(ByzantineClient):
+class BitFlipClient(ByzantineClient, name="bf"):
     """Sends minus its own honest update."""
 
-    name = "bf"
 
-
-class FOEClient(ByzantineClient):
+class FOEClient(ByzantineClient, name="foe"):
     """Fall of empires: sends (1 - tau) times the honest mean."""
 
-    name = "foe"
 
-
-class IPMClient(ByzantineClient):
+class IPMClient(ByzantineClient, name="ipm"):
     """Inner product manipulation: sends -epsilon times the honest mean."""
 
-    name = "ipm"
 
-
-class ALIEClient(ByzantineClient):
+class ALIEClient(ByzantineClient, name="alie"):
     """A little is enough: sends the honest mean less z standard deviations."""
 
-    name = "alie"
 
-
-class MimicClient(ByzantineClient):
+class MimicClient(ByzantineClient, name="mimic"):
     """Sends one honest client's update."""
 
-    name = "mimic"
 
-
-class LabelFlipClient(ByzantineClient):
+class LabelFlipClient(ByzantineClient, name="label_flip"):
     """Sends an honest update on flipped labels."""
 
-    name = "label_flip"
 
-
-class GaussianClient(ByzantineClient):
+class GaussianClient(ByzantineClient, name="gaussian"):
     """Sends noise."""
 
-    name = "gaussian"
 
-
-class NonFiniteClient(ByzantineClient):
+class NonFiniteClient(ByzantineClient, name="nonfinite"):
     """Sends NaN or infinities."""
 
-    name = "nonfinite"
 
-
-class SilentClient(ByzantineClient):
+class SilentClient(ByzantineClient, name="silent"):
     """Sends no update."""
 
-    name = "silent"
 
-
-class MinMaxClient(ByzantineClient):
+class MinMaxClient(ByzantineClient, name="min_max"):
     """Strays as far as the greatest honest distance allows."""
 
-    name = "min_max"
 
-
-class MinSumClient(ByzantineClient):
+class MinSumClient(ByzantineClient, name="min_sum"):
     """Strays as far as the honest sums of squared distances allow."""
 
-    name = "min_sum"
 
-
-class FangClient(ByzantineClient):
+class FangClient(ByzantineClient, name="fang"):
     """Sends values beyond the honest extremes, against the mean's sign."""
 
-    name = "fang"
 
-
-class MedianCopyClient(ByzantineClient):
+class MedianCopyClient(ByzantineClient, name="median_copy"):
     """Sends the coordinate median, to take linear scalarization's weight."""
 
-    name = "median_copy"
 
-
-class OptimalALIEClient(ByzantineClient):
+class OptimalALIEClient(ByzantineClient, name="optimal_alie"):
     """Sends the ALIE update that moves the given defence furthest."""
 
-    name = "optimal_alie"
 
-
-class OptimalFOEClient(ByzantineClient):
+class OptimalFOEClient(ByzantineClient, name="optimal_foe"):
     """Sends the multiple of the honest mean that moves the given defence furthest."""
 
-    name = "optimal_foe"
 
-
-class MirrorClient(ByzantineClient):
+class MirrorClient(ByzantineClient, name="mirror"):
     """Sends minus an honest client's update, another for each attacker."""
 
-    name = "mirror"
 
-
-class NoisyClient(ByzantineClient):
+class NoisyClient(ByzantineClient, name="noisy"):
     """Sends another attack's update under noise of its own."""
 
-    name = "noisy"
 
-
-class DisguisedClient(ByzantineClient):
+class DisguisedClient(ByzantineClient, name="disguised"):
     """Sends another attack's update plus an honest client's deviation from the mean."""
 
-    name = "disguised"
 
-
-class BlendedClient(ByzantineClient):
+class BlendedClient(ByzantineClient, name="blended"):
     """Sends another attack's update plus a blend of the honest deviations."""
 
-    name = "blended"
 
-
-class SleeperClient(ByzantineClient):
+class SleeperClient(ByzantineClient, name="sleeper"):
     """Is honest for some rounds, and then sends another attack's update."""
-
-    name = "sleeper"
