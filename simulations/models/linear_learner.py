@@ -63,7 +63,7 @@ class LinearLearner(Learner):
 
     def _check(self, layout: Layout, rows: np.ndarray) -> None:
         """Refuse mismatched shapes, since the kernels do not check bounds."""
-        shapes = [slot.shape for slot in layout.slots if not slot.part]
+        shapes = [slot.shape for slot in layout.parameters]
         if shapes != self._shapes or layout.buffers or shapes[0][1] != rows.shape[1]:
             raise InputError(
                 f"This client's model has shapes {self._shapes}. It cannot take parameters of "

@@ -21,10 +21,10 @@ Score = Callable[[Tensor, Tensor], float]
 
 def cross_entropy(outputs: Tensor, y: Tensor) -> Tensor:
     """The mean cross-entropy of logits, in single precision or better."""
-    if _is_one_each(outputs):
-        logits = _widened(outputs).flatten()
-        return torch.nn.functional.binary_cross_entropy_with_logits(logits, y.to(logits.dtype))
-    return torch.nn.functional.cross_entropy(_widened(outputs), y)
+    logits, y = _aligned(outputs, y)
+    if logits.ndim == 1:
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits, y)
+    return torch.nn.functional.cross_entropy(logits, y)
 
 
 def half_squared_error(outputs: Tensor, y: Tensor) -> Tensor:
@@ -66,9 +66,8 @@ def build_metrics(settings: DataSettings, data: Data) -> list[tuple[Metric, Scor
         metric = metric_of(function) or Metric("", "")
         named_after_itself = metric.label == metric.name.replace("_", " ")
         label = f"test {name.replace('_', ' ')}" if named_after_itself else metric.label
-        found.append(
-            (replace(metric, name=f"test_{name}", label=label), partial(_score, own, data))
-        )
+        metric = replace(metric, name=f"test_{name}", label=label)
+        found.append((metric, partial(_score, own, data)))
     return found
 
 
@@ -92,13 +91,9 @@ def load_callable(reference: str) -> Any:
 def _aligned(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Give a single output the targets' shape and type: (N, 1) less (N,) would be (N, N)."""
     outputs = _widened(outputs)
-    if _is_one_each(outputs):
+    if outputs.shape[1:].numel() == 1:
         return outputs.flatten(), y.to(outputs.dtype)
     return outputs, _widened(y)
-
-
-def _is_one_each(outputs: Tensor) -> bool:
-    return outputs.shape[1:].numel() == 1
 
 
 def _widened(values: Tensor) -> Tensor:

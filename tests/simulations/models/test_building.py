@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch import nn
 
+from clients.learner import predicted_classes
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.dataset import Data
-from simulations.models import MODELS, build_loss, build_metrics, build_model, predicted_classes
+from simulations.models import MODELS, build_loss, build_metrics, build_model
 
 
 def shaped(*shape, classes=10, dtype=torch.float32, **more):
