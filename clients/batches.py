@@ -41,7 +41,6 @@ class InputDict:
         return self.map(lambda tensor: tensor[rows])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "InputDict":
-        """Apply `function` to each tensor."""
         return InputDict({name: function(tensor) for name, tensor in self.tensors.items()})
 
     def index_select(self, dim: int, rows: Tensor) -> "InputDict":

@@ -48,7 +48,7 @@ class Replica:
             if slot.name not in named or named[slot.name].shape != slot.shape:
                 raise InputError(f"This client's model has no {slot.name} of shape {slot.shape}.")
         self._device = next(module.parameters()).device
-        self._parameters = [(slot, named[slot.name]) for slot in layout.slots if not slot.part]
+        self._parameters = [(slot, named[slot.name]) for slot in layout.parameters]
         self._buffers = [slot for slot in layout.slots if slot.part]
         trained = [(slot, tensor) for slot, tensor in self._parameters if tensor.requires_grad]
         # Buffers of the module that the layout lists among the parameters.
@@ -121,13 +121,11 @@ class Replica:
     def read_buffers(self) -> Parts:
         if not self._buffers:
             return ()
-        named, layout = self.module.state_dict(), self.layout
-        return tuple(
-            torch.cat([named[s.name].reshape(-1) for s in self._buffers if s.part == part]).to(
-                dtype
-            )
-            for part, dtype in enumerate(layout.dtypes[1:], start=1)
-        )
+        named, parts = self.module.state_dict(), []
+        for part, dtype in enumerate(self.layout.dtypes[1:], start=1):
+            flat = [named[slot.name].reshape(-1) for slot in self._buffers if slot.part == part]
+            parts.append(torch.cat(flat).to(dtype))
+        return tuple(parts)
 
     def forward(self, x: Inputs, seed: int) -> Tensor:
         """Run the module. If it draws random numbers, lock and seed torch's global generator."""
