@@ -76,21 +76,15 @@ class Column:
 
 
 @PARTITIONS.register("iid")
-@dataclass(frozen=True)
-class Iid:
+def iid() -> Partition:
     """Equal shares of the shuffled rows."""
-
-    def __call__(self, data: Data, clients: int, rng: np.random.Generator) -> np.ndarray:
-        return Gamma(1.0)(data, clients, rng)
+    return Gamma(1.0)
 
 
 @PARTITIONS.register("sorted")
-@dataclass(frozen=True)
-class Sorted:
+def sorted_by_target() -> Partition:
     """Equal shares of the rows sorted by their target."""
-
-    def __call__(self, data: Data, clients: int, rng: np.random.Generator) -> np.ndarray:
-        return Gamma(0.0)(data, clients, rng)
+    return Gamma(0.0)
 
 
 @PARTITIONS.register("gamma")
