@@ -1,7 +1,6 @@
 """The built-in data sets. torchvision decodes each once, and later runs read a cache."""
 
 import hashlib
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from filelock import FileLock
 from fl_robust.errors import InputError
 from simulations.data.dataset import Samples, Source
 from simulations.data.files import reading
+from simulations.storage.files import replacing, write_bytes
 
 Arrays = dict[str, np.ndarray]
 
@@ -42,7 +42,7 @@ class _Published:
 _GZIPPED = tuple(f"{name}.gz" for name in _IDX)
 _SVHN = ("train_32x32.mat", "test_32x32.mat")
 _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
-_THINGS = "airplane,automobile,bird,cat,deer,dog,frog,horse,ship,truck"
+_THINGS = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 _PUBLISHED = {
     "mnist": _Published("MNIST", "MNIST/raw", _IDX, _GZIPPED, _DIGITS),
     "fashion_mnist": _Published(
@@ -50,11 +50,7 @@ _PUBLISHED = {
     ),
     "svhn": _Published("SVHN", "", _SVHN, _SVHN, _DIGITS),
     "cifar10": _Published(
-        "CIFAR10",
-        "cifar-10-batches-py",
-        _CIFAR_BATCHES,
-        ("cifar-10-python.tar.gz",),
-        tuple(_THINGS.split(",")),
+        "CIFAR10", "cifar-10-batches-py", _CIFAR_BATCHES, ("cifar-10-python.tar.gz",), _THINGS
     ),
 }
 # These two data sets have the same file names, so only their contents tell them apart.
@@ -93,14 +89,8 @@ def _cached(key: str, read: Callable[[], Arrays]) -> Arrays:
     with suppress(OSError, safetensors.SafetensorError):
         return safetensors.numpy.load_file(file)
     arrays = {name: np.ascontiguousarray(array) for name, array in read().items()}
-    with suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-            with (Path(scratch) / file.name).open("wb") as out:
-                out.write(safetensors.numpy.save(arrays))
-                out.flush()
-                os.fsync(out.fileno())
-            Path(out.name).replace(file)
+    with suppress(OSError), FileLock(file.with_suffix(".lock")):  # The lock makes the folder.
+        write_bytes(file, safetensors.numpy.save(arrays))
     return arrays
 
 
@@ -133,9 +123,8 @@ def _download(published: _Published, root: Path) -> list[Path]:
                 _read(published, Path(scratch), download=True)
                 (root / folder).mkdir(parents=True, exist_ok=True)
                 for name in published.archives:
-                    partial = root / folder / f"{name}.part"
-                    shutil.copyfile(Path(scratch) / folder / name, partial)
-                    partial.replace(root / folder / name)
+                    with replacing(root / folder / name) as partial:
+                        shutil.copyfile(Path(scratch) / folder / name, partial)
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"{published.reader} is not in {root}, and downloading it there failed "
