@@ -15,7 +15,7 @@ from torch import Tensor
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.dataset import Samples, Source, check_size, sample_shape
-from simulations.data.files import left_out, open_uncompressed, reading, unpacked_size, zipped_size
+from simulations.data.files import left_out, open_uncompressed, reading, unpacked_size
 from simulations.data.names import some
 
 
@@ -25,7 +25,7 @@ def read_npz(paths: list[Path], settings: DataSettings) -> Source:
     parts, notes = [], []
     for path, splits in zip(paths, wanted, strict=True):
         with reading(path.name, "If it is not damaged, save plain arrays with numpy.savez."):
-            check_size(zipped_size(path), path.name, settings)
+            check_size(unpacked_size(path, settings.max_data_gb * 1e9), path.name, settings)
             with zipfile.ZipFile(path) as archive:
                 members = {name.removesuffix(".npy"): name for name in archive.namelist()}
                 pairs = _npz_pairs(list(members), path.name)[splits]

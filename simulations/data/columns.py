@@ -12,7 +12,6 @@ import pandas as pd
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.names import column_key, fold, tidy
-from simulations.data.preprocessing import Preprocessing
 from simulations.data.table import Table
 
 Kind = Literal["numbers", "words"] | None
@@ -47,13 +46,6 @@ class Numbers:
 def stacked(tables: Sequence[Table], key: str) -> np.ndarray:
     """Return one column's cells from all the tables."""
     return np.concatenate([table.text(key).to_numpy() for table in tables])
-
-
-def fitted_kinds(fitted: Preprocessing) -> dict[str, Kind]:
-    """Return how to read the columns that a preprocessing was fitted on."""
-    if fitted.columns is None:
-        raise InputError("The preprocessing was fitted on arrays or images, and this is a table.")
-    return {c.name: "numbers" if c.categories is None else "words" for c in fitted.columns}
 
 
 def read_columns(

@@ -15,9 +15,7 @@ import pandas as pd
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.files import (
-    open_uncompressed,
-)
+from simulations.data.files import open_uncompressed
 from simulations.data.names import fold
 from simulations.data.table import ROWS_SEARCHED, Header, Table, as_text, find_header, named_table
 

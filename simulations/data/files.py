@@ -19,6 +19,7 @@ _TEXT_TABLES, _TYPED_TABLES = (".csv", ".tsv", ".tab"), (".xlsx", ".xlsm", ".par
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _TO_CONVERT = {".xls", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".xz", ".zst", ".feather"}
 _TO_CONVERT |= {".npy", ".pt", ".pth", ".pkl", ".pickle", ".h5", ".mat"}
+_ZIPPED = (".xlsx", ".xlsm", ".npz")
 _HIDDEN = (".", "~$")
 
 
@@ -128,13 +129,10 @@ def open_uncompressed(file: Path) -> BinaryIO:
 
 def unpacked_size(file: Path, most: float) -> int:
     """Return a file's uncompressed size without holding it. Counting stops soon after `most`."""
+    if file.suffix.lower() in _ZIPPED:  # zipfile gives no more of a member than it declares.
+        with zipfile.ZipFile(file) as archive:
+            return sum(item.file_size for item in archive.infolist())
     if file.suffix.lower() not in _OPENERS:
         return file.stat().st_size
     with open_uncompressed(file) as stream:
         return stream.seek(int(min(1.1 * most + 1, 2**62)))
-
-
-def zipped_size(file: Path) -> int:
-    """Return the bytes in a zip archive. zipfile gives no more of a member than it declares."""
-    with zipfile.ZipFile(file) as archive:
-        return sum(item.file_size for item in archive.infolist())

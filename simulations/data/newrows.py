@@ -1,6 +1,5 @@
 """Use a trained model: prepare new samples as its training data was, and read its outputs."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from clients.batches import as_given
 from fl_robust.errors import InputError
 from simulations.config import DataSettings, Experiment
 from simulations.data.arrays import as_array, as_images
@@ -16,7 +16,6 @@ from simulations.data.files import reading
 from simulations.data.images import read_images
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
-from simulations.data.spellings import NEW, check_categories
 from simulations.models import build_model
 from simulations.models.objectives import predicted
 from simulations.storage.fingerprints import file_digests
@@ -37,22 +36,15 @@ def prepare(samples: Any, preprocessing: Saved, **settings: Any) -> Any:
     """
     fitted, options = read_preprocessing(preprocessing), DataSettings(**settings)
     if fitted.columns is not None:
-        from simulations.data.columns import fitted_kinds, read_columns
+        from simulations.data.tables import read_new_rows  # Imports pandas.
 
-        kinds = fitted_kinds(fitted)
-        if not isinstance(samples, str | Path):
-            options = options.model_copy(update={"decimal": options.decimal or "."})
-        x = read_columns([_table(samples, list(kinds), options)], kinds, options)
-        for column in (column for column in fitted.columns if column.categories):
-            held = {NEW: set(x[column.name]) - {""}}
-            check_categories(column.name, held, options.distinct, column.categories)
+        x = read_new_rows(samples, fitted, options)
     elif isinstance(samples, list) and samples and isinstance(samples[0], str | Path):
         x = read_images(list(map(Path, samples)), fitted.scaling.shape if fitted.scaling else ())
     else:
         x = as_array(samples)
         x = x if fitted.scaling and x.shape[1:] == fitted.scaling.shape else as_images(x)
-    inputs = fitted.apply(x, getattr(torch, options.dtype))
-    return inputs if isinstance(inputs, Tensor) else inputs.tensors
+    return as_given(fitted.apply(x, getattr(torch, options.dtype)))
 
 
 def predictions(outputs: Tensor, preprocessing: Saved) -> list[Any]:
@@ -83,20 +75,3 @@ def load_model(folder: str | Path) -> nn.Module:
         run.check_model(summary)
     model.load_state_dict(weights)
     return model.eval()
-
-
-def _table(samples: Any, names: list[str], settings: DataSettings) -> Any:
-    import pandas as pd
-
-    from simulations.data.tables import read_table_files
-    from simulations.data.typedfiles import frame_table
-
-    if isinstance(samples, str | Path):
-        (table,) = read_table_files([Path(samples)], names, settings)
-        table.check_whole_rows()
-        for note in table.left_out:
-            logging.getLogger(__name__).warning(note)
-        return table
-    if not isinstance(samples, pd.DataFrame):
-        raise InputError("This model was trained on a table. Give a table's path or a DataFrame.")
-    return frame_table("The DataFrame", samples, samples.index)

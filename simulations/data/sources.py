@@ -9,7 +9,7 @@ from simulations.config import DataSettings, built_in_name, split_reference
 from simulations.data.arrays import read_libsvm, read_npz
 from simulations.data.builtin import read_built_in
 from simulations.data.dataset import Source
-from simulations.data.files import Kind, data_paths, kind_of, left_out, stem, tables_in, unread
+from simulations.data.files import Kind, data_paths, kind_of
 from simulations.data.functions import read_function
 from simulations.data.images import read_image_folders
 from simulations.data.preprocessing import Preprocessing
@@ -29,14 +29,17 @@ def read_source(
     paths = data_paths(settings)
     try:
         kind = None if name or function else _kind(paths, given, settings)
-        unused, used = unused_keys(settings, kind), agreed_keys(settings, given, kind)
+        unused = unused_keys(settings, kind)
+        used = agreed_keys(settings, given, unused) if given else set()
         refuse_unused(unused, {*shared, *used, *(FUNCTION_KEYS if function else ())})
         if name:
             source = read_built_in(name, settings.data_dir)
         elif function:
             source = read_function(settings, used)
         elif kind == "tables":
-            source = _read_tables(paths, given, settings)
+            from simulations.data.tables import read_tables  # Imports pandas.
+
+            source = read_tables(paths, given, settings)
         elif kind == "images":
             source = read_image_folders(paths, given, settings)
         else:
@@ -53,24 +56,3 @@ def _kind(paths: list[Path], given: Preprocessing | None, settings: DataSettings
     if kinds[0] != kinds[-1]:
         raise InputError(f"data holds {kinds[0]}, but test_data {kinds[1]}. Give the same kind.")
     return kinds[0]
-
-
-def _read_tables(paths: list[Path], given: Preprocessing | None, settings: DataSettings) -> Source:
-    from simulations.data.tables import read_tables  # Imports pandas.
-
-    files, tests = tables_in(paths[0]), tables_in(paths[1]) if paths[1:] else []
-    why = "only the .csv, .tsv, .xlsx and .parquet files directly in the folder are read"
-    notes = [note for path in paths if path.is_dir() for note in unread(path, files + tests, why)]
-    by_site = paths[0].is_dir()
-    if by_site:  # A table named test holds the test rows, and is not a client.
-        own_tests = [file for file in files if stem(file).lower() == "test"]
-        tests = tests or own_tests
-        held = {file.resolve() for file in tests}
-        if replaced := [file.name for file in own_tests if file.resolve() not in held]:
-            notes.append(left_out(replaced, "test_data gives the test rows"))
-        files = [file for file in files if file.resolve() not in held and file not in own_tests]
-        by_site = {stem(file).lower() for file in files} != {"train"}
-    if not files:
-        raise InputError(f"{paths[0]} holds only test rows. Add tables to train on.")
-    source = read_tables(files, tests, by_site, given, settings)
-    return replace(source, left_out=notes + source.left_out)

@@ -1,5 +1,6 @@
 """Tables as data: one file, or a folder with one for each client."""
 
+import logging
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,24 +11,24 @@ import pandas as pd
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.columns import (
-    EMPTY,
-    Kind,
-    fitted_kinds,
-    read_columns,
-    read_numbers,
-    read_words,
-    stacked,
-)
+from simulations.data.columns import EMPTY, Kind, read_columns, read_numbers, read_words, stacked
 from simulations.data.csvfiles import read_csv
 from simulations.data.dataset import Samples, Source, check_size
-from simulations.data.files import is_text, left_out, reading, stem, unpacked_size, zipped_size
+from simulations.data.files import (
+    is_text,
+    left_out,
+    reading,
+    stem,
+    tables_in,
+    unpacked_size,
+    unread,
+)
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.partitions import site_column
 from simulations.data.preprocessing import Preprocessing
-from simulations.data.spellings import check_labels, held_by_site
+from simulations.data.spellings import NEW, check_categories, check_labels, held_by_site
 from simulations.data.table import MEMORY_PER_BYTE, Table
-from simulations.data.typedfiles import parquet_size, read_parquet, read_workbook
+from simulations.data.typedfiles import frame_table, parquet_size, read_parquet, read_workbook
 
 MOST_GUESSED_CATEGORIES = 100
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|row|rownames|unnamed(: 0| 1))|.*[a-z]I[dD]")
@@ -35,19 +36,15 @@ _REPLACE = "If it is damaged, copy it again, or save it again as .csv."
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean):?")
 
 
-def read_tables(
-    files: list[Path],
-    test_files: list[Path],
-    one_site_per_file: bool,
-    given: Preprocessing | None,
-    settings: DataSettings,
-) -> Source:
-    """Read tables that have the same columns, in any order, into rows of numbers and words."""
+def read_tables(paths: list[Path], given: Preprocessing | None, settings: DataSettings) -> Source:
+    """Read tables that have the same columns, in any order. A second path is the test set."""
+    files, test_files, not_read = _train_and_test_files(paths)
+    one_site_per_file = paths[0].is_dir() and {stem(file).lower() for file in files} != {"train"}
     target = settings.target or (given.target.name if given else None)
     tables = read_table_files(files + test_files, [target] if target else [], settings)
-    unread = [note for table in tables for note in table.left_out]
-    named = _without_copies(files, tables[: len(files)], unread, settings)
-    tests = _without_copies(test_files, tables[len(files) :], unread, settings)
+    not_read += [note for table in tables for note in table.left_out]
+    named = _without_copies(files, tables[: len(files)], not_read, settings)
+    tests = _without_copies(test_files, tables[len(files) :], not_read, settings)
     tables = [*named.values(), *tests.values()]
     if not target:
         names = ", ".join(tables[0].names.values())
@@ -56,7 +53,7 @@ def read_tables(
     site = site_column(settings)
     tables = [_labelled_rows(table, target, notes, settings) for table in tables]
     if given:
-        x = read_columns(tables, fitted_kinds(given), settings)
+        x = read_columns(tables, _fitted_kinds(given), settings)
     else:
         x = _chosen_columns(tables, target, site, notes, settings)
     owner = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
@@ -70,7 +67,7 @@ def read_tables(
         rows, name = Samples(x, y), tables[0].names[column_key(target)]
         test = rows.take(np.flatnonzero(~trains)) if tests else None
         train = replace(rows.take(np.flatnonzero(trains)) if tests else rows, site=index)
-        return Source(train, test, sites, target=name, notes=notes, left_out=unread)
+        return Source(train, test, sites, target=name, notes=notes, left_out=not_read)
 
     try:
         return with_targets(_targets(tables, target, given, settings))
@@ -79,6 +76,50 @@ def read_tables(
             words = with_targets(read_words(stacked(tables, column_key(target)), ()))
             check_labels(held_by_site(words, lambda rows: rows.y), settings.distinct)
         raise
+
+
+def read_new_rows(samples: object, fitted: Preprocessing, settings: DataSettings) -> pd.DataFrame:
+    """Read the columns that a trained model takes, from a table's path or a DataFrame."""
+    kinds = _fitted_kinds(fitted)
+    if isinstance(samples, str | Path):
+        (table,) = read_table_files([Path(samples)], kinds, settings)
+        table.check_whole_rows()
+        for note in table.left_out:
+            logging.getLogger(__name__).warning(note)
+    elif isinstance(samples, pd.DataFrame):
+        table = frame_table("The DataFrame", samples, samples.index)
+        settings = settings.model_copy(update={"decimal": settings.decimal or "."})
+    else:
+        raise InputError("This model was trained on a table. Give a table's path or a DataFrame.")
+    x = read_columns([table], kinds, settings)
+    for column in fitted.columns or ():
+        if column.categories:
+            held = {NEW: set(x[column.name]) - {""}}
+            check_categories(column.name, held, settings.distinct, column.categories)
+    return x
+
+
+def _train_and_test_files(paths: list[Path]) -> tuple[list[Path], list[Path], list[str]]:
+    """Return the tables to train on, those to test on, and notes on the files left out."""
+    files, tests = tables_in(paths[0]), tables_in(paths[1]) if paths[1:] else []
+    why = "only the .csv, .tsv, .xlsx and .parquet files directly in the folder are read"
+    notes = [note for path in paths if path.is_dir() for note in unread(path, files + tests, why)]
+    if paths[0].is_dir():  # A table named test holds the test rows, and is not a client.
+        own_tests = [file for file in files if stem(file).lower() == "test"]
+        tests = tests or own_tests
+        held = {file.resolve() for file in tests}
+        if replaced := [file.name for file in own_tests if file.resolve() not in held]:
+            notes.append(left_out(replaced, "test_data gives the test rows"))
+        files = [file for file in files if file.resolve() not in held and file not in own_tests]
+    if not files:
+        raise InputError(f"{paths[0]} holds only test rows. Add tables to train on.")
+    return files, tests, notes
+
+
+def _fitted_kinds(fitted: Preprocessing) -> dict[str, Kind]:
+    if fitted.columns is None:
+        raise InputError("The preprocessing was fitted on arrays or images, and this is a table.")
+    return {c.name: "numbers" if c.categories is None else "words" for c in fitted.columns}
 
 
 def read_table_files(
@@ -102,13 +143,11 @@ def read_table_files(
 
 
 def _content_size(file: Path, most: float) -> int:
-    if file.suffix.lower() == ".parquet":
-        return parquet_size(file)
-    return unpacked_size(file, most) if is_text(file) else zipped_size(file)
+    return parquet_size(file) if file.suffix.lower() == ".parquet" else unpacked_size(file, most)
 
 
 def _without_copies(
-    files: list[Path], tables: list[Table], unread: list[str], settings: DataSettings
+    files: list[Path], tables: list[Table], not_read: list[str], settings: DataSettings
 ) -> dict[str, Table]:
     """Return the tables by file stem. A table that is saved in two formats counts once."""
     named: dict[str, Table] = {}
@@ -122,7 +161,7 @@ def _without_copies(
                 f"{first.file} and {table.file} have one name but different cells. Move one out "
                 "of the folder, or rename it if both are to be read."
             )
-        unread.append(left_out([table.file], f"{first.file} holds the same rows"))
+        not_read.append(left_out([table.file], f"{first.file} holds the same rows"))
     return {stem(file): named[stem(file)] for file in files}
 
 

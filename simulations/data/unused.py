@@ -62,12 +62,8 @@ def unused_keys(settings: DataSettings, kind: str | None = None) -> dict[str, st
     return {key: why for key, why in unused.items() if _is_set(settings, key)}
 
 
-def agreed_keys(
-    settings: DataSettings, given: "Preprocessing | None", kind: str | None
-) -> set[str]:
+def agreed_keys(settings: DataSettings, given: "Preprocessing", unused: dict[str, str]) -> set[str]:
     """Return the keys that a `given` preprocessing overrides but agrees with. They may stay set."""
-    if given is None:
-        return set()
     target, scaling = given.target, given.scaling
     columns = {column_key(column.name): column for column in given.columns or ()}
     numbers = {key: column for key, column in columns.items() if column.categories is None}
@@ -91,7 +87,6 @@ def agreed_keys(
         "standardize": not stats or settings.standardize == (set(stats) != {(0, 1)}),
         "image_size": scaling is not None and set(scaling.shape[1:]) == {settings.image_size},
     }
-    unused = unused_keys(settings, kind)
     return {key for key in agrees if agrees[key] and unused.get(key) == _overruled(key)}
 
 
