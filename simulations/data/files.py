@@ -58,6 +58,23 @@ def tables_in(path: Path) -> list[Path]:
     return [file for file in visible(path) if _is_table(file) and not file.is_dir()]
 
 
+def table_files(paths: list[Path]) -> tuple[list[Path], list[Path], list[str]]:
+    """Return the tables to train on, those to test on, and notes on the files left out."""
+    files, tests = tables_in(paths[0]), tables_in(paths[1]) if paths[1:] else []
+    why = "only the .csv, .tsv, .xlsx and .parquet files directly in the folder are read"
+    notes = [note for path in paths if path.is_dir() for note in unread(path, files + tests, why)]
+    if paths[0].is_dir():  # A table named test holds the test rows, and is not a client.
+        own_tests = [file for file in files if stem(file).lower() == "test"]
+        tests = tests or own_tests
+        held = {file.resolve() for file in tests}
+        if replaced := [file.name for file in own_tests if file.resolve() not in held]:
+            notes.append(left_out(replaced, "test_data gives the test rows"))
+        files = [file for file in files if file.resolve() not in held and file not in own_tests]
+    if not files:
+        raise InputError(f"{paths[0]} holds only test rows. Add tables to train on.")
+    return files, tests, notes
+
+
 def is_text(table: Path) -> bool:
     """Tell whether a table is a text file, with an encoding and a separator."""
     return table.suffix.lower() not in _TYPED_TABLES

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -46,10 +46,6 @@ class Table:
     def text(self, key: str) -> pd.Series:
         """Return a column as text."""
         return as_text(self.cells[key])
-
-    def rows(self, keep: np.ndarray) -> "Table":
-        """Return the table with only the rows marked in `keep`."""
-        return self if keep.all() else replace(self, cells=self.cells[keep])
 
     def check_whole_rows(self) -> None:
         """Refuse a row that ends early, as its cells may have slid into the wrong columns."""

@@ -14,15 +14,7 @@ from simulations.config import DataSettings
 from simulations.data.columns import EMPTY, Kind, read_columns, read_numbers, read_words, stacked
 from simulations.data.csvfiles import read_csv
 from simulations.data.dataset import Samples, Source, check_size
-from simulations.data.files import (
-    is_text,
-    left_out,
-    reading,
-    stem,
-    tables_in,
-    unpacked_size,
-    unread,
-)
+from simulations.data.files import is_text, left_out, reading, stem, table_files, unpacked_size
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.partitions import site_column
 from simulations.data.preprocessing import Preprocessing
@@ -38,13 +30,13 @@ _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean):?")
 
 def read_tables(paths: list[Path], given: Preprocessing | None, settings: DataSettings) -> Source:
     """Read tables that have the same columns, in any order. A second path is the test set."""
-    files, test_files, not_read = _train_and_test_files(paths)
+    files, test_files, unread = table_files(paths)
     one_site_per_file = paths[0].is_dir() and {stem(file).lower() for file in files} != {"train"}
     target = settings.target or (given.target.name if given else None)
     tables = read_table_files(files + test_files, [target] if target else [], settings)
-    not_read += [note for table in tables for note in table.left_out]
-    named = _without_copies(files, tables[: len(files)], not_read, settings)
-    tests = _without_copies(test_files, tables[len(files) :], not_read, settings)
+    unread += [note for table in tables for note in table.left_out]
+    named = _without_copies(files, tables[: len(files)], unread, settings)
+    tests = _without_copies(test_files, tables[len(files) :], unread, settings)
     tables = [*named.values(), *tests.values()]
     if not target:
         names = ", ".join(tables[0].names.values())
@@ -67,7 +59,7 @@ def read_tables(paths: list[Path], given: Preprocessing | None, settings: DataSe
         rows, name = Samples(x, y), tables[0].names[column_key(target)]
         test = rows.take(np.flatnonzero(~trains)) if tests else None
         train = replace(rows.take(np.flatnonzero(trains)) if tests else rows, site=index)
-        return Source(train, test, sites, target=name, notes=notes, left_out=not_read)
+        return Source(train, test, sites, target=name, notes=notes, left_out=unread)
 
     try:
         return with_targets(_targets(tables, target, given, settings))
@@ -97,23 +89,6 @@ def read_new_rows(samples: object, fitted: Preprocessing, settings: DataSettings
             held = {NEW: set(x[column.name]) - {""}}
             check_categories(column.name, held, settings.distinct, column.categories)
     return x
-
-
-def _train_and_test_files(paths: list[Path]) -> tuple[list[Path], list[Path], list[str]]:
-    """Return the tables to train on, those to test on, and notes on the files left out."""
-    files, tests = tables_in(paths[0]), tables_in(paths[1]) if paths[1:] else []
-    why = "only the .csv, .tsv, .xlsx and .parquet files directly in the folder are read"
-    notes = [note for path in paths if path.is_dir() for note in unread(path, files + tests, why)]
-    if paths[0].is_dir():  # A table named test holds the test rows, and is not a client.
-        own_tests = [file for file in files if stem(file).lower() == "test"]
-        tests = tests or own_tests
-        held = {file.resolve() for file in tests}
-        if replaced := [file.name for file in own_tests if file.resolve() not in held]:
-            notes.append(left_out(replaced, "test_data gives the test rows"))
-        files = [file for file in files if file.resolve() not in held and file not in own_tests]
-    if not files:
-        raise InputError(f"{paths[0]} holds only test rows. Add tables to train on.")
-    return files, tests, notes
 
 
 def _fitted_kinds(fitted: Preprocessing) -> dict[str, Kind]:
@@ -147,7 +122,7 @@ def _content_size(file: Path, most: float) -> int:
 
 
 def _without_copies(
-    files: list[Path], tables: list[Table], not_read: list[str], settings: DataSettings
+    files: list[Path], tables: list[Table], unread: list[str], settings: DataSettings
 ) -> dict[str, Table]:
     """Return the tables by file stem. A table that is saved in two formats counts once."""
     named: dict[str, Table] = {}
@@ -161,7 +136,7 @@ def _without_copies(
                 f"{first.file} and {table.file} have one name but different cells. Move one out "
                 "of the folder, or rename it if both are to be read."
             )
-        not_read.append(left_out([table.file], f"{first.file} holds the same rows"))
+        unread.append(left_out([table.file], f"{first.file} holds the same rows"))
     return {stem(file): named[stem(file)] for file in files}
 
 
@@ -188,7 +163,7 @@ def _labelled_rows(table: Table, target: str, notes: list[str], settings: DataSe
         first = table.cells.index[~labelled][0]
         count = (~labelled).sum()
         notes.append(f"{table.file}: left out {count:,} rows with no target, from row {first} on")
-    table = table.rows(labelled)
+        table = replace(table, cells=table.cells[labelled])
     table.check_whole_rows()
     first_column = table.cells.iloc[:, 0]
     last = first_column.iloc[-1]
