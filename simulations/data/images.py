@@ -32,11 +32,10 @@ def read_image_folders(
         folders = [parts["train"], *tests]
     listings = [_listing(folder) for folder in folders]
     shape = given.scaling.shape if given and given.scaling else _shape(listings[0][0], settings)
-    count = sum(len(files) for files, _ in listings)
-    check_size(4 * count * math.prod(shape), f"{count:,} images of shape {shape}", settings)
+    read = [file for files, _ in listings for file in files]
+    check_size(4 * len(read) * math.prod(shape), f"{len(read):,} images of shape {shape}", settings)
     train, *test = (Samples(read_images(files, shape), np.array(y)) for files, y in listings)
     note = f"images: {'grey' if shape[0] == 1 else 'RGB'}, {shape[2]}x{shape[1]} pixels"
-    read = [file for files, _ in listings for file in files]
     why = "only images in the class folders of one training and one test split are read"
     rest = dict.fromkeys(line for root in roots for line in unread(root, read, why))
     return Source(train, [*test, None][0], pixel_max=255, notes=[note], left_out=list(rest))
@@ -83,12 +82,8 @@ def _is_image(path: Path) -> bool:
 
 
 def _listing(folder: Path) -> tuple[list[Path], list[str]]:
-    found = [
-        (file, child.name)
-        for child in visible(folder)
-        if child.is_dir()
-        for file in _images_under(child)
-    ]
+    classes = [child for child in visible(folder) if child.is_dir()]
+    found = [(file, child.name) for child in classes for file in _images_under(child)]
     if not found:
         raise InputError(
             f"{folder} holds neither tables, one for each client, nor folders of "

@@ -94,11 +94,10 @@ def _targets(rows: Samples, source: Source, target: Target, dtype: torch.dtype) 
         if not y.isfinite().all():
             raise InputError(f"A target is too large for {dtype}. Set standardize=true.")
         return y
-    if source.class_names and source.class_names != target.classes:
-        return torch.from_numpy(target.encode(np.array(source.class_names)[rows.y]))
-    return torch.from_numpy(
-        rows.y.astype(np.int64) if source.class_names else target.encode(rows.y)
-    )
+    if source.class_names == target.classes:
+        return torch.from_numpy(rows.y.astype(np.int64))
+    labels = np.array(source.class_names)[rows.y] if source.class_names else rows.y
+    return torch.from_numpy(target.encode(labels))
 
 
 def _notes(source: Source, train: Samples, fitted: Preprocessing) -> list[str]:
