@@ -154,7 +154,14 @@ def _multiline_records(frame: pd.DataFrame, header: Header) -> Iterator[tuple[in
     """Yield the header and the rows that hold a line break, each with its number."""
     if "\n" in "".join(header.cells):
         yield header.row, header.cells + [""] * len(frame.columns)
-    broken = frame[frame.select_dtypes(object).map(lambda cell: "\n" in cell).any(axis=1)]
+    rows = {
+        row
+        for _, cells in frame.items()
+        if cells.dtype == object
+        for row, cell in cells.items()
+        if "\n" in cell
+    }
+    broken = frame.loc[sorted(rows)]
     records = zip(*(as_text(cells) for _, cells in broken.items()), strict=True)
     yield from zip(broken.index, map(list, records), strict=True)
 
