@@ -19,6 +19,7 @@ _TEXT_TABLES, _TYPED_TABLES = (".csv", ".tsv", ".tab"), (".xlsx", ".xlsm", ".par
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _TO_CONVERT = {".xls", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".xz", ".zst", ".feather"}
 _TO_CONVERT |= {".npy", ".pt", ".pth", ".pkl", ".pickle", ".h5", ".mat"}
+_ZIPPED = (".xlsx", ".xlsm", ".npz")
 _HIDDEN = (".", "~$")
 
 
@@ -55,6 +56,23 @@ def tables_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     return [file for file in visible(path) if _is_table(file) and not file.is_dir()]
+
+
+def table_files(paths: list[Path]) -> tuple[list[Path], list[Path], list[str]]:
+    """Return the tables to train on, those to test on, and notes on the files left out."""
+    files, tests = tables_in(paths[0]), tables_in(paths[1]) if paths[1:] else []
+    why = "only the .csv, .tsv, .xlsx and .parquet files directly in the folder are read"
+    notes = [note for path in paths if path.is_dir() for note in unread(path, files + tests, why)]
+    if paths[0].is_dir():  # A table named test holds the test rows, and is not a client.
+        own_tests = [file for file in files if stem(file).lower() == "test"]
+        tests = tests or own_tests
+        held = {file.resolve() for file in tests}
+        if replaced := [file.name for file in own_tests if file.resolve() not in held]:
+            notes.append(left_out(replaced, "test_data gives the test rows"))
+        files = [file for file in files if file.resolve() not in held and file not in own_tests]
+    if not files:
+        raise InputError(f"{paths[0]} holds only test rows. Add tables to train on.")
+    return files, tests, notes
 
 
 def is_text(table: Path) -> bool:
@@ -128,13 +146,10 @@ def open_uncompressed(file: Path) -> BinaryIO:
 
 def unpacked_size(file: Path, most: float) -> int:
     """Return a file's uncompressed size without holding it. Counting stops soon after `most`."""
+    if file.suffix.lower() in _ZIPPED:  # zipfile gives no more of a member than it declares.
+        with zipfile.ZipFile(file) as archive:
+            return sum(item.file_size for item in archive.infolist())
     if file.suffix.lower() not in _OPENERS:
         return file.stat().st_size
     with open_uncompressed(file) as stream:
         return stream.seek(int(min(1.1 * most + 1, 2**62)))
-
-
-def zipped_size(file: Path) -> int:
-    """Return the bytes in a zip archive. zipfile gives no more of a member than it declares."""
-    with zipfile.ZipFile(file) as archive:
-        return sum(item.file_size for item in archive.infolist())

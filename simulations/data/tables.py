@@ -1,5 +1,6 @@
 """Tables as data: one file, or a folder with one for each client."""
 
+import logging
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,24 +11,16 @@ import pandas as pd
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
-from simulations.data.columns import (
-    EMPTY,
-    Kind,
-    fitted_kinds,
-    read_columns,
-    read_numbers,
-    read_words,
-    stacked,
-)
+from simulations.data.columns import EMPTY, Kind, read_columns, read_numbers, read_words, stacked
 from simulations.data.csvfiles import read_csv
 from simulations.data.dataset import Samples, Source, check_size
-from simulations.data.files import is_text, left_out, reading, stem, unpacked_size, zipped_size
+from simulations.data.files import is_text, left_out, reading, stem, table_files, unpacked_size
 from simulations.data.names import column_key, fold, natural_order, some
 from simulations.data.partitions import site_column
 from simulations.data.preprocessing import Preprocessing
-from simulations.data.spellings import check_labels, held_by_site
+from simulations.data.spellings import NEW, check_categories, check_labels, held_by_site
 from simulations.data.table import MEMORY_PER_BYTE, Table
-from simulations.data.typedfiles import parquet_size, read_parquet, read_workbook
+from simulations.data.typedfiles import frame_table, parquet_size, read_parquet, read_workbook
 
 MOST_GUESSED_CATEGORIES = 100
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|row|rownames|unnamed(: 0| 1))|.*[a-z]I[dD]")
@@ -35,17 +28,13 @@ _REPLACE = "If it is damaged, copy it again, or save it again as .csv."
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|summe|gesamt|average|mean):?")
 
 
-def read_tables(
-    files: list[Path],
-    test_files: list[Path],
-    one_site_per_file: bool,
-    given: Preprocessing | None,
-    settings: DataSettings,
-) -> Source:
-    """Read tables that have the same columns, in any order, into rows of numbers and words."""
+def read_tables(paths: list[Path], given: Preprocessing | None, settings: DataSettings) -> Source:
+    """Read tables that have the same columns, in any order. A second path is the test set."""
+    files, test_files, unread = table_files(paths)
+    one_site_per_file = paths[0].is_dir() and {stem(file).lower() for file in files} != {"train"}
     target = settings.target or (given.target.name if given else None)
     tables = read_table_files(files + test_files, [target] if target else [], settings)
-    unread = [note for table in tables for note in table.left_out]
+    unread += [note for table in tables for note in table.left_out]
     named = _without_copies(files, tables[: len(files)], unread, settings)
     tests = _without_copies(test_files, tables[len(files) :], unread, settings)
     tables = [*named.values(), *tests.values()]
@@ -56,7 +45,7 @@ def read_tables(
     site = site_column(settings)
     tables = [_labelled_rows(table, target, notes, settings) for table in tables]
     if given:
-        x = read_columns(tables, fitted_kinds(given), settings)
+        x = read_columns(tables, _fitted_kinds(given), settings)
     else:
         x = _chosen_columns(tables, target, site, notes, settings)
     owner = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
@@ -81,6 +70,33 @@ def read_tables(
         raise
 
 
+def read_new_rows(samples: object, fitted: Preprocessing, settings: DataSettings) -> pd.DataFrame:
+    """Read the columns that a trained model takes, from a table's path or a DataFrame."""
+    kinds = _fitted_kinds(fitted)
+    if isinstance(samples, str | Path):
+        (table,) = read_table_files([Path(samples)], kinds, settings)
+        table.check_whole_rows()
+        for note in table.left_out:
+            logging.getLogger(__name__).warning(note)
+    elif isinstance(samples, pd.DataFrame):
+        table = frame_table("The DataFrame", samples, samples.index)
+        settings = settings.model_copy(update={"decimal": settings.decimal or "."})
+    else:
+        raise InputError("This model was trained on a table. Give a table's path or a DataFrame.")
+    x = read_columns([table], kinds, settings)
+    for column in fitted.columns or ():
+        if column.categories:
+            held = {NEW: set(x[column.name]) - {""}}
+            check_categories(column.name, held, settings.distinct, column.categories)
+    return x
+
+
+def _fitted_kinds(fitted: Preprocessing) -> dict[str, Kind]:
+    if fitted.columns is None:
+        raise InputError("The preprocessing was fitted on arrays or images, and this is a table.")
+    return {c.name: "numbers" if c.categories is None else "words" for c in fitted.columns}
+
+
 def read_table_files(
     files: list[Path], expected: Collection[str], settings: DataSettings
 ) -> list[Table]:
@@ -102,9 +118,7 @@ def read_table_files(
 
 
 def _content_size(file: Path, most: float) -> int:
-    if file.suffix.lower() == ".parquet":
-        return parquet_size(file)
-    return unpacked_size(file, most) if is_text(file) else zipped_size(file)
+    return parquet_size(file) if file.suffix.lower() == ".parquet" else unpacked_size(file, most)
 
 
 def _without_copies(
@@ -149,7 +163,7 @@ def _labelled_rows(table: Table, target: str, notes: list[str], settings: DataSe
         first = table.cells.index[~labelled][0]
         count = (~labelled).sum()
         notes.append(f"{table.file}: left out {count:,} rows with no target, from row {first} on")
-    table = table.rows(labelled)
+        table = replace(table, cells=table.cells[labelled])
     table.check_whole_rows()
     first_column = table.cells.iloc[:, 0]
     last = first_column.iloc[-1]
