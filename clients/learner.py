@@ -39,6 +39,8 @@ class Learner:
         self.buffers = tuple(name for name, tensor in state.items() if not tensor.requires_grad)
         self._replays = static and self.device.type == "cuda"
         self._threads = threading.local()
+        self._constants: dict[int, Tensor] = {}
+        self._copying = threading.Lock()
 
     def gradient(
         self, layout: Layout, model: Parts, x: Inputs, y: Tensor, *, seed: int, weight_decay: float
@@ -95,6 +97,7 @@ class Learner:
     def _replica(self, layout: Layout, model: Parts) -> Replica:
         replica = getattr(self._threads, "replica", None)
         if replica is None or replica.layout != layout:
-            replica = self._threads.replica = Replica(self.model, layout)
+            with self._copying:
+                replica = self._threads.replica = Replica(self.model, layout, self._constants)
         replica.load(model)
         return replica

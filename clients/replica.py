@@ -39,23 +39,32 @@ def call_model(model: nn.Module, x: Inputs) -> Any:
 
 
 class Replica:
-    """Loads parts into `module`, runs it, and leaves its flat gradient in `gradient`."""
+    """Loads parts into `module`, runs it, and leaves its flat gradient in `gradient`.
 
-    def __init__(self, original: nn.Module, layout: Layout) -> None:
-        self.module, self.layout = (module := copy.deepcopy(original)), layout
-        named = module.state_dict(keep_vars=True)
+    Parameters that `layout` leaves out are constants. All replicas share one copy of each, which
+    they keep in `shared` under the original's id.
+    """
+
+    def __init__(self, original: nn.Module, layout: Layout, shared: dict[int, Tensor]) -> None:
+        named = original.state_dict(keep_vars=True)
         for slot in layout.slots:
             if slot.name not in named or named[slot.name].shape != slot.shape:
                 raise InputError(f"This client's model has no {slot.name} of shape {slot.shape}.")
+        loaded = {id(named[slot.name]) for slot in layout.slots}
+        self._constants = []
+        for name, first in original.named_parameters():
+            if id(first) not in loaded:
+                if id(first) not in shared:
+                    shared[id(first)] = copy.deepcopy(first)
+                self._constants.append((name, shared[id(first)], first))
+        module = copy.deepcopy(original, {id(first): own for _, own, first in self._constants})
+        self.module, self.layout, named = module, layout, module.state_dict(keep_vars=True)
         self._device = next(module.parameters()).device
         self._parameters = [(slot, named[slot.name]) for slot in layout.parameters]
         self._buffers = [slot for slot in layout.slots if slot.part]
         trained = [(slot, tensor) for slot, tensor in self._parameters if tensor.requires_grad]
         # Buffers of the module that the layout lists among the parameters.
         self._undeclared = [s for s, t in self._parameters if not isinstance(t, nn.Parameter)]
-        loaded = {id(named[slot.name]) for slot in layout.slots}
-        pairs = zip(module.named_parameters(), original.parameters(), strict=True)
-        self._constants = [(k, own, first) for (k, own), first in pairs if id(own) not in loaded]
         self._steps = 0
         self._trained = [tensor for _, tensor in trained]
         self.gradient = torch.zeros(layout.sizes[0], dtype=layout.dtypes[0], device=self._device)

@@ -132,7 +132,7 @@ class Scaling(_Record):
         self._check_shape(x)
         x = x if self.keep is None else x[:, self.keep]
         if self.indices:
-            return torch.from_numpy(x.astype(np.int64))
+            return _exactly(x, "int64")
         # Subtract the mean in float64 where float32 would lose the digits under a large offset.
         wide = dtype == torch.float64 or (x.dtype.itemsize > 2 and x.dtype != np.float32)
         values: np.ndarray = np.array(x, dtype=np.float64 if wide else np.float32, order="C")
@@ -164,13 +164,15 @@ class Input(Scaling):
 
     def apply(self, x: np.ndarray, dtype: torch.dtype) -> Tensor:
         self._check_shape(x)
-        if self.dtype is None:
-            return super().apply(x, dtype)
-        with np.errstate(invalid="ignore"):
-            kept = np.array(x, dtype=self.dtype, order="C")
-        if (kept != x).any():
-            raise InputError(f"An input was {self.dtype} in training, and these values are not.")
-        return torch.from_numpy(kept)
+        return super().apply(x, dtype) if self.dtype is None else _exactly(x, self.dtype)
+
+
+def _exactly(x: np.ndarray, dtype: str) -> Tensor:
+    with np.errstate(invalid="ignore"):
+        kept = np.array(x, dtype=dtype, order="C")
+    if (kept != x).any():
+        raise InputError(f"An input was {dtype} in training, and these values are not.")
+    return torch.from_numpy(kept)
 
 
 class Preprocessing(_Record):

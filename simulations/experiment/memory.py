@@ -59,8 +59,8 @@ def check_memory(plan: Plan) -> None:
 def _footprint(plan: Plan) -> tuple[float, float]:
     """Return the bytes that a run needs on its device, and those in main memory on any device."""
     roster, x_train = plan.roster, plan.data.x_train
-    copies = 3 + (plan.experiment.workers or torch.get_num_threads())  # each thread has a module
-    on_device = _vectors(plan) * model_bytes(plan) + copies * constant_bytes(plan)
+    # The module's constants, the copy that all threads share, and the one that is saved.
+    on_device = _vectors(plan) * model_bytes(plan) + 3 * constant_bytes(plan)
     on_host = _square_bytes(plan) + roster.clients * _CLIENT_BYTES
     if (attack := plan.attack) and plan.trainers > roster.honest:
         on_host += roster.attackers * 8 * len(x_train)  # each shuffles all the rows

@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
 from simulations.data.loading import load_data
+from simulations.data.preprocessing import Scaling
 
 SOURCE = """
 import torch
@@ -97,3 +99,10 @@ def test_random_draws_follow_the_seed(returning):
 def test_what_is_no_data_set_is_refused(returning, expression, message):
     with pytest.raises(InputError, match=message):
         returning(expression)
+
+
+def test_fractions_are_no_token_indices():
+    tokens = Scaling(shape=(2,), indices=True)
+    assert tokens.apply(np.array([[1.0, 7.0]]), torch.float32).tolist() == [[1, 7]]
+    with pytest.raises(InputError, match="was int64 in training"):
+        tokens.apply(np.array([[1.0, 7.5]]), torch.float32)

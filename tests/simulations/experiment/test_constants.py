@@ -64,7 +64,7 @@ def test_a_frozen_layer_is_in_the_model_and_not_in_the_checkpoint(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_frozen_layer_of_64_mb_with_30_clients_takes_under_1400_mb(tmp_path):
     model = f"{FOLDER}/frozen_model.py:build(width=4000, depth=2)"
-    keys = words(model=model, clients=30, byzantine=6, rounds=3, workers=2)
+    keys = words(model=model, clients=30, byzantine=6, rounds=3, workers=8)
     done = subprocess.run([sys.executable, "-c", PEAK, *keys], cwd=tmp_path, capture_output=True)
     assert int(done.stdout) * 1024 < 1.4e9
     assert (tmp_path / "run/model.safetensors").stat().st_size > 64e6
