@@ -104,13 +104,13 @@ class Aggregator(Stateful):
     ) -> Any:
         """Aggregate an (n, d) array or tensor, or n vectors, into a (d,) one of the same kind."""
         x, restore = as_tensor(updates)
-        result, context = self._run(x, None, None, False, (layout, model, reference))
-        self._state, self._round = context.state, context.round + 1
+        result = self.aggregate(x, weights=False, layout=layout, model=model, reference=reference)
         return restore(result.value)
 
+    @np.errstate(all="ignore")  # infinite distances are expected
     def aggregate(
         self,
-        x: Tensor,
+        x: Tensor | Rows,
         *,
         round: int | None = None,
         ids: Sequence[int] | None = None,
@@ -126,23 +126,35 @@ class Aggregator(Stateful):
         `layout`, `model` (the global model's flat trained parameters) and `reference` (a trusted
         update) are required if they are in `needs`, and ignored otherwise.
         """
-        result, context = self._run(x, round, ids, weights, (layout, model, reference))
-        self._state, self._round = context.state, context.round + 1
+        rows = x if isinstance(x, Rows) else Rows(matrix_for(x))
+        round = self._round if round is None else round
+        plan = self._plan(rows.n)
+        check_ids(ids, rows.n)
+        if rows.n > _FEW_ROWS:
+            advice = "Use fewer, or a rule that compares no pairs, such as trimmed_mean alone."
+            require_memory(square_bytes(self.stages, rows.n), f"{rows.n:,} rows", advice)
+        rows.expect_geometry = self._uses_geometry
+        context = Context(self.f, self.seed or 0, round, dict(self._state), weights, ids)
+        if self.needs:
+            for name, value in (("layout", layout), ("model", model), ("reference", reference)):
+                if name in self.needs:
+                    setattr(context, name, self._checked_input(name, value, rows.matrix.x))
+        for stage in self._before:
+            rows = stage.apply(rows, context)
+            context.stage += 1
+            context.f = plan[context.stage][1]
+        result = self._rule.apply(rows, context)
+        if not isinstance(x, Rows) and result.value.dtype != x.dtype:
+            result = Aggregate(like_input(result.value, x), result.weights)
+        self._state, self._round = context.state, round + 1
         return result
 
-    def probe(
-        self,
-        x: Tensor | Rows,
-        *,
-        round: int | None = None,
-        ids: Sequence[int] | None = None,
-        weights: bool = True,
-        layout: Layout | None = None,
-        model: Tensor | None = None,
-        reference: Tensor | None = None,
-    ) -> Aggregate:
-        """Return what `aggregate` would, and change nothing."""
-        return self._run(x, round, ids, weights, (layout, model, reference))[0]
+    def probe(self, x: Tensor | Rows, **options: Any) -> Aggregate:
+        """Return what `aggregate` would with the same arguments, and change nothing."""
+        before = self._state, self._round
+        result = self.aggregate(x, **options)
+        self._state, self._round = before
+        return result
 
     def for_replies(self, n: int) -> "Aggregator | None":
         """Return this pipeline, the fallback if `n` replies are too few for it, or None to skip."""
@@ -161,37 +173,6 @@ class Aggregator(Stateful):
             holds = (f == self.f and stage.guaranteed(rows, f) for stage, (rows, f) in sizes)
             self._guarantees[n] = all(holds)
         return self._guarantees[n]
-
-    @np.errstate(all="ignore")  # infinite distances are expected
-    def _run(
-        self,
-        x: Tensor | Rows,
-        round: int | None,
-        ids: Sequence[int] | None,
-        weights: bool,
-        inputs: tuple[Any, ...],  # in the order of NEEDS
-    ) -> tuple[Aggregate, Context]:
-        rows = x if isinstance(x, Rows) else Rows(matrix_for(x))
-        round = self._round if round is None else round
-        plan = self._plan(rows.n)
-        check_ids(ids, rows.n)
-        if rows.n > _FEW_ROWS:
-            advice = "Use fewer, or a rule that compares no pairs, such as trimmed_mean alone."
-            require_memory(square_bytes(self.stages, rows.n), f"{rows.n:,} rows", advice)
-        rows.expect_geometry = self._uses_geometry
-        context = Context(self.f, self.seed or 0, round, dict(self._state), weights, ids)
-        if self.needs:
-            for name, value in zip(NEEDS, inputs, strict=True):
-                if name in self.needs:
-                    setattr(context, name, self._checked_input(name, value, rows.matrix.x))
-        for stage in self._before:
-            rows = stage.apply(rows, context)
-            context.stage += 1
-            context.f = plan[context.stage][1]
-        result = self._rule.apply(rows, context)
-        if not isinstance(x, Rows) and result.value.dtype != x.dtype:
-            result = Aggregate(like_input(result.value, x), result.weights)
-        return result, context
 
     def _checked_input(self, name: str, value: Any, x: Tensor) -> Layout | Tensor:
         """Return the layout, or a copy of the model or the reference, if it fits the rows of x."""
