@@ -13,7 +13,7 @@ from fl_robust.layout import Layout
 from fl_robust.memory import require_memory, square_bytes
 from fl_robust.primitives import matrix_for
 from fl_robust.rows import Aggregate, Rows
-from fl_robust.rules.thin import ThinRound  # its package registers the built-in stages
+from fl_robust.rules.coordinate import ThinRound  # its package registers the built-in stages
 from fl_robust.spec import parse_spec
 from fl_robust.stages import (
     NEEDS,

@@ -1,7 +1,10 @@
-"""Rules that treat each coordinate alone."""
+"""Rules that treat each coordinate alone, and the fallback for a round with too few replies."""
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from fl_robust.preaggregators import clip_largest
 from fl_robust.rows import Aggregate, Rows, equal_weights
 from fl_robust.stages import RULES, Context, Rule, named
 
@@ -51,3 +54,26 @@ class Meamed(Rule):
 
     def apply(self, rows: Rows, context: Context) -> Aggregate:
         return rows.by_column(context.f, nearest=True, weights=context.weights)
+
+
+@dataclass(frozen=True)
+class ThinRound(Rule):
+    """Each coordinate of the result lies between zero and some honest row's.
+
+    With over 2f rows it is the trimmed mean. With fewer, it is the median after padding with zero
+    rows to 2f + 1, so a coordinate moves only as far as f + 1 real rows agree. On skewed data that
+    is biased against minorities, so a coordinate is also zeroed if the clipped mean's sign differs.
+    """
+
+    samples_columns = True
+
+    def min_n(self, f: int) -> int:
+        return f + 1
+
+    def apply(self, rows: Rows, context: Context) -> Aggregate:
+        f = context.f
+        if rows.n > 2 * f:
+            return rows.by_column(f, weights=context.weights)
+        median = rows.mixed(np.eye(2 * f + 1, rows.n)).by_column(f, weights=context.weights)
+        mean = rows.combine(clip_largest(rows.norms(), f) / rows.n).value
+        return Aggregate(median.value.where(mean.sign() == median.value.sign(), 0), median.weights)
