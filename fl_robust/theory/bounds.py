@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
 from fl_robust.errors import InputError
-from fl_robust.theory.checks import SLACK, check_counts, check_non_negative
+
+SLACK = 1 + 1e-9  # allows for rounding when computed eigenvalues are compared
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,17 @@ def convex_formula(
 def _kappa_too_large(kappa: float, B2: float) -> NoGuarantee | None:
     check_non_negative(kappa=kappa, B2=B2)
     return NoGuarantee(f"kappa B^2 = {kappa * B2:.3g} is not under 1") if kappa * B2 >= 1 else None
+
+
+def check_counts(n: int, f: int) -> None:
+    if not (isinstance(n, Integral) and isinstance(f, Integral) and 0 <= f <= n and n >= 1):
+        raise InputError(f"n and f count clients, with 0 <= f <= n and n >= 1: not n={n}, f={f}.")
+
+
+def check_non_negative(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value < math.inf:
+            raise InputError(f"{name} must be a finite number, 0 or more, not {value}.")
 
 
 def _check_steps(steps: float) -> None:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fl_robust.errors import InputError
-from fl_robust.theory.bounds import MAJORITY, NoGuarantee
-from fl_robust.theory.checks import SLACK, as_floats, check_counts, check_non_negative
+from fl_robust.theory.bounds import MAJORITY, SLACK, NoGuarantee, check_counts, check_non_negative
 
 Gradients = Callable[[Any], Iterable[Any]]
 """From a point to each honest client's gradient there: arrays or tensors, taken one at a time."""
@@ -105,6 +104,13 @@ def probe_line(gradients: Gradients, start: Any, end: Any, count: int = 101) -> 
     """Appendix D.3: probe evenly spaced points from a far `start` to the minimum `end`."""
     shares = np.linspace(0, 1, count).tolist()
     return probe(gradients, ((1 - share) * start + share * end for share in shares))
+
+
+def as_floats(values: Any) -> np.ndarray:
+    """Return an array, a list, or a tensor on any device as float64."""
+    if hasattr(values, "detach"):
+        values = values.detach().double().cpu()
+    return np.asarray(values, dtype=np.float64)
 
 
 @np.errstate(all="ignore")

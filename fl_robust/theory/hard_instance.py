@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from fl_robust.errors import InputError
-from fl_robust.theory.bounds import largest_f
-from fl_robust.theory.checks import check_counts, check_non_negative
+from fl_robust.theory.bounds import check_counts, check_non_negative, largest_f
 from fl_robust.theory.least_squares import LeastSquares
 
 

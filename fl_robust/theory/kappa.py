@@ -4,12 +4,11 @@ A rule is (f, kappa)-robust if, for any n rows and any n - f of them, the square
 its output to their mean is at most kappa times their variance.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from fl_robust.errors import InputError
-from fl_robust.theory.bounds import MAJORITY, Bound, NoGuarantee
-from fl_robust.theory.checks import as_floats, check_counts
+from fl_robust.theory.bounds import MAJORITY, Bound, NoGuarantee, check_counts
+from fl_robust.theory.dissimilarity import as_floats
 
 
 def optimal_kappa(n: int, f: int) -> Bound:
@@ -27,26 +26,26 @@ def published_kappa(spec: str, n: int, f: int) -> Bound:
     >>> published_kappa("trimmed_mean", 10, 1), published_kappa("nnm+median", 10, 2)
     (0.84375, 16.22222222222222)
     """
-    import fl_robust
+    from fl_robust.aggregator import make_aggregator  # the rest of the theory needs no torch
 
     ratio = optimal_kappa(n, f)
-    *before, rule = fl_robust.make_aggregator(spec, f).stages
+    *before, rule = map(str, make_aggregator(spec, f).stages)
     if isinstance(ratio, NoGuarantee):
         return ratio
-    known: list[tuple[object, Callable[[float], float]]] = [
-        (fl_robust.Median(), lambda r: 4 * (1 + r) ** 2),
-        (fl_robust.GeometricMedian(), lambda r: 4 * (1 + r) ** 2),
-        (fl_robust.TrimmedMean(), lambda r: 6 * r * (1 + r)),
-        (fl_robust.Krum(extra_neighbour=True), lambda r: 6 * (1 + r)),
-    ]
-    if rule == fl_robust.Mean() and not before:
+    known = {
+        "median": 4 * (1 + ratio) ** 2,
+        "geometric_median": 4 * (1 + ratio) ** 2,
+        "trimmed_mean": 6 * ratio * (1 + ratio),
+        "krum(extra_neighbour=True)": 6 * (1 + ratio),
+    }
+    if rule == "mean" and not before:
         return NoGuarantee("one Byzantine client can move a mean anywhere") if f else 0.0
-    kappa = next((formula(ratio) for stage, formula in known if stage == rule), None)
-    if kappa is None:
-        hint = ", only for krum(extra_neighbour=true)" if rule == fl_robust.Krum() else ""
+    if rule not in known:
+        hint = ", only for krum(extra_neighbour=true)" if rule == "krum" else ""
         return NoGuarantee(f"no kappa is on record for {rule}{hint}")
+    kappa = known[rule]
     for stage in reversed(before):
-        if stage != fl_robust.NNM():
+        if stage != "nnm":
             return NoGuarantee(f"no kappa is on record for {stage}")
         kappa = 8 * f / (n - f) * (kappa + 1)
     return kappa

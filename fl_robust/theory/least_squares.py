@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fl_robust.errors import InputError
-from fl_robust.theory.checks import as_floats, check_non_negative
-from fl_robust.theory.dissimilarity import Dissimilarity, TradeOff, convex_dissimilarity
+from fl_robust.theory.bounds import check_non_negative
+from fl_robust.theory.dissimilarity import Dissimilarity, TradeOff, as_floats, convex_dissimilarity
 
 _ROUNDING = 1e-12
 
