@@ -104,7 +104,8 @@ class RobustStrategy(FedAvg):
         self.f, self.aggregator, self.device = f, copy.copy(aggregator), device
         self.constants = frozenset(_names(constants))
         self.buffers = None if buffers is None else _names(buffers, but=self.constants)
-        self._reference = Reference.for_rule(aggregator, reference)
+        needed = "reference" in aggregator.needs
+        self._reference = Reference(reference, aggregator.spec) if needed else None
         self.incidents: deque[Incident] = deque(maxlen=10_000)
         self.record_weights = True
         self.quiet = False

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from flwr.app import ArrayRecord, ConfigRecord
 from torch import Tensor
 
-from fl_robust import Aggregator, InputError, wire
+from fl_robust import InputError, wire
 from strategies.model import GlobalModel
 
 TrainFunction = Callable[..., ArrayRecord]
@@ -17,22 +17,15 @@ TrainFunction = Callable[..., ArrayRecord]
 class Reference:
     """Calls a user's training function at most once a round, and reads its result as an update."""
 
-    def __init__(self, train: TrainFunction) -> None:
+    def __init__(self, train: TrainFunction | None, spec: str) -> None:
+        if not callable(train):
+            raise InputError(
+                f"{spec} needs a trusted update. Give reference=, a function that "
+                "trains the model's ArrayRecord on the server's own rows, as a node would."
+            )
         self._train = train
         self._takes_config = "config" in inspect.signature(train).parameters
         self._model: GlobalModel | None = None  # each round has its own
-
-    @classmethod
-    def for_rule(cls, aggregator: Aggregator, train: TrainFunction | None) -> "Reference | None":
-        """Return nothing if the rule has no use for a trusted update."""
-        if "reference" not in aggregator.needs:
-            return None
-        if not callable(train):
-            raise InputError(
-                f"{aggregator.spec} needs a trusted update. Give reference=, a function that "
-                "trains the model's ArrayRecord on the server's own rows, as a node would."
-            )
-        return cls(train)
 
     def update(self, model: GlobalModel, config: ConfigRecord, *, relative: bool) -> Tensor:
         """Return this round's trusted update: the function's reply, less `model` if `relative`."""
