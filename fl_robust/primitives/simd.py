@@ -204,22 +204,15 @@ def store_before(_: Any, base: Any, index: Any, end: Any, vector: Any) -> Any:
     """Like `store`, but nothing is written from `base[end]` on."""
 
     def emit(builder: Any, p: Any, i: Any, stop: Any, value: Any) -> Any:
+        stored = _llvm(base.dtype, vector.lanes)
         value = _convert(builder, value, vector.dtype, base.dtype)
-        address = _address(builder, p, i, value.type)
+        address = _address(builder, p, i, stored)
         with _if_whole(builder, left := builder.sub(stop, i), vector.lanes) as (then, otherwise):
             with then:
                 builder.store(value, address, align=4)
             with otherwise:
-                name = f"llvm.masked.store.{_suffix(value.type)}.p0"
-                _call(
-                    builder,
-                    name,
-                    ir.VoidType(),
-                    value,
-                    address,
-                    _I32(4),
-                    _mask(builder, left, value.type),
-                )
+                name, mask = f"llvm.masked.store.{_suffix(stored)}.p0", _mask(builder, left, stored)
+                _call(builder, name, ir.VoidType(), value, address, _I32(4), mask)
 
     return _typed(types.void(base, types.intp, types.intp, vector), emit)
 
