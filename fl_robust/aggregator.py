@@ -85,7 +85,7 @@ class Aggregator(Stateful):
                 f"of any of {', '.join(map(repr, NEEDS))}."
             )
         self._before, self._rule = before, stages[-1]
-        self._uses_geometry = any(stage.uses_geometry for stage in stages)
+        self.uses_geometry = any(stage.uses_geometry for stage in stages)
         self._plans: dict[int, list[tuple[int, int]]] = {}
         self._guarantees: dict[int, bool] = {}
         self.min_n = _first(lambda n: n > 0 and bool(self._sizes(n, self.f)))
@@ -118,8 +118,9 @@ class Aggregator(Stateful):
         layout: Layout | None = None,
         model: Tensor | None = None,
         reference: Tensor | None = None,
+        advance: bool = True,
     ) -> Aggregate:
-        """Aggregate one round's rows, and advance the state.
+        """Aggregate one round's rows and, unless `advance` is false, advance the state.
 
         `round` seeds the random draws (default: the last round plus one), and `ids` name each row's
         client (default: its position). With `weights=False`, the result's weights may be None.
@@ -133,7 +134,7 @@ class Aggregator(Stateful):
         if rows.n > _FEW_ROWS:
             advice = "Use fewer, or a rule that compares no pairs, such as trimmed_mean alone."
             require_memory(square_bytes(self.stages, rows.n), f"{rows.n:,} rows", advice)
-        rows.expect_geometry = self._uses_geometry
+        rows.expect_geometry = self.uses_geometry
         context = Context(self.f, self.seed or 0, round, dict(self._state), weights, ids)
         if self.needs:
             for name, value in (("layout", layout), ("model", model), ("reference", reference)):
@@ -146,15 +147,13 @@ class Aggregator(Stateful):
         result = self._rule.apply(rows, context)
         if not isinstance(x, Rows) and result.value.dtype != x.dtype:
             result = Aggregate(like_input(result.value, x), result.weights)
-        self._state, self._round = context.state, round + 1
+        if advance:
+            self._state, self._round = context.state, round + 1
         return result
 
     def probe(self, x: Tensor | Rows, **options: Any) -> Aggregate:
         """Return what `aggregate` would with the same arguments, and change nothing."""
-        before = self._state, self._round
-        result = self.aggregate(x, **options)
-        self._state, self._round = before
-        return result
+        return self.aggregate(x, advance=False, **options)
 
     def for_replies(self, n: int) -> "Aggregator | None":
         """Return this pipeline, the fallback if `n` replies are too few for it, or None to skip."""

@@ -107,7 +107,8 @@ class _Line:
             following = range(max(ids) + 1, max(ids) + 1 + count)
             ids = [*ids, *(following if view.attacker_ids is None else view.attacker_ids)]
         self._probe = partial(
-            aggregator.probe,
+            aggregator.aggregate,
+            advance=False,
             round=view.round,
             ids=ids,
             weights=False,
@@ -116,7 +117,7 @@ class _Line:
             reference=view.reference,
         )
         self._products = None
-        if any(stage.uses_geometry for stage in aggregator.stages):
+        if aggregator.uses_geometry:
             # Measured from mu, an attacker is -t p. Then comes mu itself.
             sources = [*range(h), *[h + 1] * count, h]
             self._products = view.products(mean, p)[np.ix_(sources, sources)]
@@ -125,9 +126,8 @@ class _Line:
         if sample:
             honest, mean, p = map(sample.take, (honest, mean, p))
         self._line = matrix_for(torch.stack([mean, p]))
-        self._matrix = matrix_for(
-            torch.cat([honest, honest.new_zeros(1, 1).expand(count, len(mean))])
-        )
+        blank = honest.new_zeros(1, 1).expand(count, len(mean))
+        self._matrix = matrix_for(torch.cat([honest, blank]))
         self._sent = self._matrix.x[self._attackers]
         self._target = matrix_for(mean[None])
 
