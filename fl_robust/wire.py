@@ -255,9 +255,7 @@ def _decode(array: Array, slot: Slot) -> Tensor:
         raise Malformed(f"array {slot.name!r} is not of dtype {_name(slot.dtype)}")
     if len(data) != start + slot.size * dtype.itemsize:
         raise Malformed(f"array {slot.name!r} has {len(data)} bytes, not what its shape needs")
-    values = np.frombuffer(data, dtype, slot.size, start).reshape(
-        shape, order="F" if fortran else "C"
-    )
+    values = np.ndarray(shape, dtype, data, start, order="F" if fortran else "C")
     return shared_tensor(values.astype(dtype.newbyteorder("="), copy=False))
 
 
@@ -271,10 +269,9 @@ def _header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 def _suits(found: np.dtype[Any], declared: object, wanted: torch.dtype) -> bool:
     """Frameworks differ in the width of their floats, so any will do. Other kinds must match."""
+    kinds = _FLOATS if wanted.is_floating_point else (_name(wanted),)
     name, text = _names(found)
-    if wanted.is_floating_point:
-        return declared == text and name in _FLOATS
-    return declared == text and name == _name(wanted)
+    return declared == text and name in kinds
 
 
 @lru_cache(maxsize=64)
