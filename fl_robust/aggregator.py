@@ -13,7 +13,7 @@ from fl_robust.layout import Layout
 from fl_robust.memory import require_memory, square_bytes
 from fl_robust.primitives import matrix_for
 from fl_robust.rows import Aggregate, Rows
-from fl_robust.rules.thin import ThinRound  # its package registers the built-in stages
+from fl_robust.rules.coordinate import ThinRound  # its package registers the built-in stages
 from fl_robust.spec import parse_spec
 from fl_robust.stages import (
     NEEDS,
@@ -85,7 +85,7 @@ class Aggregator(Stateful):
                 f"of any of {', '.join(map(repr, NEEDS))}."
             )
         self._before, self._rule = before, stages[-1]
-        self._uses_geometry = any(stage.uses_geometry for stage in stages)
+        self.uses_geometry = any(stage.uses_geometry for stage in stages)
         self._plans: dict[int, list[tuple[int, int]]] = {}
         self._guarantees: dict[int, bool] = {}
         self.min_n = _first(lambda n: n > 0 and bool(self._sizes(n, self.f)))
@@ -104,33 +104,11 @@ class Aggregator(Stateful):
     ) -> Any:
         """Aggregate an (n, d) array or tensor, or n vectors, into a (d,) one of the same kind."""
         x, restore = as_tensor(updates)
-        result, context = self._run(x, None, None, False, (layout, model, reference))
-        self._state, self._round = context.state, context.round + 1
+        result = self.aggregate(x, weights=False, layout=layout, model=model, reference=reference)
         return restore(result.value)
 
+    @np.errstate(all="ignore")  # infinite distances are expected
     def aggregate(
-        self,
-        x: Tensor,
-        *,
-        round: int | None = None,
-        ids: Sequence[int] | None = None,
-        weights: bool = True,
-        layout: Layout | None = None,
-        model: Tensor | None = None,
-        reference: Tensor | None = None,
-    ) -> Aggregate:
-        """Aggregate one round's rows, and advance the state.
-
-        `round` seeds the random draws (default: the last round plus one), and `ids` name each row's
-        client (default: its position). With `weights=False`, the result's weights may be None.
-        `layout`, `model` (the global model's flat trained parameters) and `reference` (a trusted
-        update) are required if they are in `needs`, and ignored otherwise.
-        """
-        result, context = self._run(x, round, ids, weights, (layout, model, reference))
-        self._state, self._round = context.state, context.round + 1
-        return result
-
-    def probe(
         self,
         x: Tensor | Rows,
         *,
@@ -140,9 +118,42 @@ class Aggregator(Stateful):
         layout: Layout | None = None,
         model: Tensor | None = None,
         reference: Tensor | None = None,
+        advance: bool = True,
     ) -> Aggregate:
-        """Return what `aggregate` would, and change nothing."""
-        return self._run(x, round, ids, weights, (layout, model, reference))[0]
+        """Aggregate one round's rows and, unless `advance` is false, advance the state.
+
+        `round` seeds the random draws (default: the last round plus one), and `ids` name each row's
+        client (default: its position). With `weights=False`, the result's weights may be None.
+        `layout`, `model` (the global model's flat trained parameters) and `reference` (a trusted
+        update) are required if they are in `needs`, and ignored otherwise.
+        """
+        rows = x if isinstance(x, Rows) else Rows(matrix_for(x))
+        round = self._round if round is None else round
+        plan = self._plan(rows.n)
+        check_ids(ids, rows.n)
+        if rows.n > _FEW_ROWS:
+            advice = "Use fewer, or a rule that compares no pairs, such as trimmed_mean alone."
+            require_memory(square_bytes(self.stages, rows.n), f"{rows.n:,} rows", advice)
+        rows.expect_geometry = self.uses_geometry
+        context = Context(self.f, self.seed or 0, round, dict(self._state), weights, ids)
+        if self.needs:
+            for name, value in (("layout", layout), ("model", model), ("reference", reference)):
+                if name in self.needs:
+                    setattr(context, name, self._checked_input(name, value, rows.matrix.x))
+        for stage in self._before:
+            rows = stage.apply(rows, context)
+            context.stage += 1
+            context.f = plan[context.stage][1]
+        result = self._rule.apply(rows, context)
+        if not isinstance(x, Rows) and result.value.dtype != x.dtype:
+            result = Aggregate(like_input(result.value, x), result.weights)
+        if advance:
+            self._state, self._round = context.state, round + 1
+        return result
+
+    def probe(self, x: Tensor | Rows, **options: Any) -> Aggregate:
+        """Return what `aggregate` would with the same arguments, and change nothing."""
+        return self.aggregate(x, advance=False, **options)
 
     def for_replies(self, n: int) -> "Aggregator | None":
         """Return this pipeline, the fallback if `n` replies are too few for it, or None to skip."""
@@ -161,37 +172,6 @@ class Aggregator(Stateful):
             holds = (f == self.f and stage.guaranteed(rows, f) for stage, (rows, f) in sizes)
             self._guarantees[n] = all(holds)
         return self._guarantees[n]
-
-    @np.errstate(all="ignore")  # infinite distances are expected
-    def _run(
-        self,
-        x: Tensor | Rows,
-        round: int | None,
-        ids: Sequence[int] | None,
-        weights: bool,
-        inputs: tuple[Any, ...],  # in the order of NEEDS
-    ) -> tuple[Aggregate, Context]:
-        rows = x if isinstance(x, Rows) else Rows(matrix_for(x))
-        round = self._round if round is None else round
-        plan = self._plan(rows.n)
-        check_ids(ids, rows.n)
-        if rows.n > _FEW_ROWS:
-            advice = "Use fewer, or a rule that compares no pairs, such as trimmed_mean alone."
-            require_memory(square_bytes(self.stages, rows.n), f"{rows.n:,} rows", advice)
-        rows.expect_geometry = self._uses_geometry
-        context = Context(self.f, self.seed or 0, round, dict(self._state), weights, ids)
-        if self.needs:
-            for name, value in zip(NEEDS, inputs, strict=True):
-                if name in self.needs:
-                    setattr(context, name, self._checked_input(name, value, rows.matrix.x))
-        for stage in self._before:
-            rows = stage.apply(rows, context)
-            context.stage += 1
-            context.f = plan[context.stage][1]
-        result = self._rule.apply(rows, context)
-        if not isinstance(x, Rows) and result.value.dtype != x.dtype:
-            result = Aggregate(like_input(result.value, x), result.weights)
-        return result, context
 
     def _checked_input(self, name: str, value: Any, x: Tensor) -> Layout | Tensor:
         """Return the layout, or a copy of the model or the reference, if it fits the rows of x."""
