@@ -255,7 +255,7 @@ def _decode(array: Array, slot: Slot) -> Tensor:
         raise Malformed(f"array {slot.name!r} is not of dtype {_name(slot.dtype)}")
     if len(data) != start + slot.size * dtype.itemsize:
         raise Malformed(f"array {slot.name!r} has {len(data)} bytes, not what its shape needs")
-    values = np.ndarray(shape, dtype, data, start, order="F" if fortran else "C")
+    values = np.ndarray(slot.shape, dtype, data, start, order="F" if fortran else "C")
     return shared_tensor(values.astype(dtype.newbyteorder("="), copy=False))
 
 

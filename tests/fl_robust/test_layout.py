@@ -53,3 +53,11 @@ def test_the_mathematics_stands_alone():
     ).stdout.split()
     assert "torch" in modules
     assert not {"flwr", "ray", "numba", "clients", "strategies", "simulations"} & set(modules)
+
+
+def test_a_header_that_writes_a_side_as_true_does_not_raise():
+    layout = wire.vector_layout(torch.ones(1))
+    record = wire.write(layout, (torch.ones(1),))
+    record["vector"].data = record["vector"].data.replace(b"(1,), }   ", b"(True,), }")
+    assert b"True," in record["vector"].data
+    assert wire.read(record, layout)[0].tolist() == [1]
