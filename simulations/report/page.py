@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jinja2 import DictLoader, Environment, StrictUndefined
+from jinja2 import StrictUndefined, Template
 
-_FRAME = """<!doctype html>
+_HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -47,17 +47,9 @@ tbody th { font-weight: 500; }
 details { margin: 10px 0; }
 summary { cursor: pointer; font-weight: 600; }
 </style>
-<main>
-{% block body %}{% endblock %}
-</main>
-</html>
-"""
-
-_PARTS = """
 {% macro picture(url, text) %}
 <div class="wide"><img alt="{{ text }}" src="{{ url }}"></div>
 {% endmacro %}
-
 {% macro table(head, rows, kind="") %}
 <div class="wide"><table class="plain {{ kind }}">
 <thead><tr>{% for name in head %}<th scope="col">{{ name }}</th>{% endfor %}</tr></thead>
@@ -68,12 +60,8 @@ _PARTS = """
 """
 
 
-def render(template: str, **values: Any) -> str:
-    """Fill a page's template. Every value is escaped."""
-    environment = Environment(
-        loader=DictLoader({"frame": _FRAME, "parts": _PARTS}),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-    )
-    return environment.from_string(template).render(**values)
+def render(body: str, **values: Any) -> str:
+    """Fill a page's template, which may call `picture` and `table`. Every value is escaped."""
+    page = f"{_HEAD}<main>{body}</main>\n</html>"
+    template = Template(page, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    return template.render(**values)

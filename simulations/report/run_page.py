@@ -18,7 +18,7 @@ from simulations.storage.sweep_folder import FIGURES, REPORT
 
 _MOST_INCIDENTS = 50
 
-_PAGE = """{% extends "frame" %}{% block body %}{% import "parts" as parts %}
+_PAGE = """
 <p class="quiet">{{ facts }}</p>
 <h1>{{ title }}</h1>
 {% for alert in alerts %}<p class="alert">{{ alert }}</p>{% endfor %}
@@ -27,22 +27,21 @@ _PAGE = """{% extends "frame" %}{% block body %}{% import "parts" as parts %}
 <div><b>{{ value }}</b><span class="quiet">{{ label }}</span></div>
 {% endfor %}
 </div>
-{{ parts.picture(curves, "The scores over the rounds") }}
+{{ picture(curves, "The scores over the rounds") }}
 {% if clients %}
 <h2>Client weights</h2>
 <p class="quiet">A client's weight is its share of the aggregate. The honest minority's loss or gain
 compares its weight with what it would have if the honest clients shared all the weight equally.</p>
-{{ parts.picture(clients, "Each client's labels, and its weight over the rounds") }}
+{{ picture(clients, "Each client's labels, and its weight over the rounds") }}
 {% endif %}
 <h2>Missing and refused replies</h2>
 {% if incidents %}
-{{ parts.table(["Client", "Kind", "Refused", "Times", "Rounds", "First reason"], incidents) }}
+{{ table(["Client", "Kind", "Refused", "Times", "Rounds", "First reason"], incidents) }}
 {% if more %}<p class="quiet">And {{ more }} more, in incidents.csv.</p>{% endif %}
 {% else %}<p>None.</p>{% endif %}
 <h2>Details</h2>
-<details><summary>Experiment</summary>{{ parts.table(["Key", "Value"], keys) }}</details>
-<details><summary>Summary</summary>{{ parts.table(["Figure", "Value"], summary) }}</details>
-{% endblock %}
+<details><summary>Experiment</summary>{{ table(["Key", "Value"], keys) }}</details>
+<details><summary>Summary</summary>{{ table(["Figure", "Value"], summary) }}</details>
 """
 
 

@@ -26,12 +26,12 @@ MOST_DRAWN = 24
 
 _OUR_FIGURES = re.compile(r"(ranking|(attacks|curves|clients)(-\d+)?)\.(png|pdf)")
 
-_PAGE = """{% extends "frame" %}{% block body %}{% import "parts" as parts %}
-{% macro heat(table) %}{% set goodness = table.goodness() %}
-<div class="wide"><table class="heat" aria-label="{{ table.title }}">
-<thead><tr><th></th>{% for name in table.columns %}
+_PAGE = """
+{% macro heat(grid) %}{% set goodness = grid.goodness() %}
+<div class="wide"><table class="heat" aria-label="{{ grid.title }}">
+<thead><tr><th></th>{% for name in grid.columns %}
 <th scope="col" style="width:{{ 100 // loop.length }}%">{{ name }}</th>
-{% endfor %}</tr></thead><tbody>{% for row in table.rows %}
+{% endfor %}</tr></thead><tbody>{% for row in grid.rows %}
 <tr><th scope="row"><span class="rank">{{ row.rank or "" }}</span>{{ row.label }}</th>
 {% for box in row.boxes %}
 <td{% if box.marked %} class="marked"{% endif %}
@@ -63,17 +63,17 @@ defence's worst attack in that setting, and names the attack.
 <h3>Training</h3>
 <p class="quiet">Each line is the mean over the seeds, and its band shows their range.
 A line ends early if one of its runs diverged.</p>
-{{ parts.picture(section.curves, "Each defence's " ~ study.measure.label ~ " over the rounds") }}
+{{ picture(section.curves, "Each defence's " ~ study.measure.label ~ " over the rounds") }}
 {% endif %}
 {% if section.effects %}
 <h3>Under each defence's worst attack</h3>
-{{ parts.table(section.effects[0], section.effects[1:], "figures") }}
+{{ table(section.effects[0], section.effects[1:], "figures") }}
 {% endif %}
 {% if section.clients %}
 <h3>Client weights</h3>
 <p class="quiet">Each client's weight over the rounds, with seed {{ section.setting.seeds[0] }}.
 Darker is more, up to twice an equal share.</p>
-{{ parts.picture(section.clients, "Each client's labels, and its weight in each defence") }}
+{{ picture(section.clients, "Each client's labels, and its weight in each defence") }}
 {% endif %}
 {% if loop.index0 >= most_drawn %}
 <p class="quiet">Only the first {{ most_drawn }} settings are drawn.</p>
@@ -81,16 +81,15 @@ Darker is more, up to twice an equal share.</p>
 {% endfor %}
 {% if problems %}
 <h2>Runs without a result</h2>
-{{ parts.table(["Status", "Runs", "Defences", "Reason"], problems) }}
+{{ table(["Status", "Runs", "Defences", "Reason"], problems) }}
 {% endif %}
 <h2>The sweep</h2>
-{{ parts.table(["Swept key", "Values"], swept) }}
-<details><summary>Fixed keys</summary>{{ parts.table(["Key", "Value"], fixed) }}</details>
+{{ table(["Swept key", "Values"], swept) }}
+<details><summary>Fixed keys</summary>{{ table(["Key", "Value"], fixed) }}</details>
 <p class="quiet">The honest minority is the quarter of the honest clients whose labels are least
 like the rest. Its lost weight compares its weight with what it would have if the honest clients
 shared all the weight equally. This folder also holds results.csv, ranking.csv, ranking.tex,
 settings.csv and figures/. For one run's page, run fl-robust report on its folder under runs/.</p>
-{% endblock %}
 """
 
 
