@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from fl_robust.errors import InputError
 from simulations.cli.common import Out, Words, progress_bar, split_words
+from simulations.cli.sweep import run_with_progress
 
 
 def diagnose(
@@ -20,15 +22,15 @@ def diagnose(
 
     experiment = load_experiment(*split_words(words))
 
-    from simulations.cli.sweep import progress_display
-    from simulations.diagnose import diagnosis, folder, measuring, text
+    from fl_robust.spec import parse_spec
+    from simulations.diagnose import diagnosis, folder, text
     from simulations.storage.files import locked
     from simulations.storage.identity import folder_name
 
     out = (out or Path("runs") / f"diagnose-{folder_name(experiment)}").absolute()
     folder.check_owner(out, experiment)
-    if measure:
-        measuring.check_attack(experiment)
+    if measure and parse_spec(experiment.attack)[0].name == "none":
+        raise InputError("With attack=none there is nothing to measure. Name one, as in attack=sf.")
     with progress_bar() as bar:
         task = bar.add_task("loading")
         found = diagnosis.diagnose(
@@ -38,13 +40,9 @@ def diagnose(
             ),
         )
     print(*found.plan.data.notes, text.findings(found), "", sep="\n", flush=True)
-    rows = found.floors()
     with locked(out):
         folder.check_owner(out, experiment)  # another command may have taken it meanwhile
-        if measure:
-            with progress_display() as show:
-                for f, measured in measuring.measure(found, out / folder.SWEEP, show).items():
-                    rows[f] |= measured
+        rows = found.measure(out / folder.SWEEP, run_with_progress) if measure else found.floors()
         print(text.floors_table(found, rows), flush=True)
         folder.write(out, found, rows)
     print(f"Results    {out}")

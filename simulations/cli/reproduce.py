@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from simulations.cli.common import Out
+from simulations.cli.sweep import run_with_progress, tally
 
 
 def reproduce(
@@ -29,9 +30,8 @@ def reproduce(
     allouah-N is figure N of "Robust Distributed Learning: Tight Error Bounds and Breakdown Point
     under Data Heterogeneity", and ls-N of "Linear Scalarization for Byzantine-robust learning".
     """
-    from simulations.cli.sweep import progress_display, tally
     from simulations.reproduce import find
-    from simulations.sweep import preview_sweep, run_sweep
+    from simulations.sweep import preview_sweep
 
     if name is None:
         print(_listing())
@@ -58,8 +58,7 @@ def reproduce(
     if dry_run:
         print(tally(rows))
         return
-    with progress_display() as show:
-        rows = run_sweep(sweep, out, on_progress=show)
+    rows = run_with_progress(sweep, out)
     print(tally(rows), flush=True)
 
     from simulations.reproduce import allouah, scalarization, tournament

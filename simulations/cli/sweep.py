@@ -1,19 +1,20 @@
 """`fl-robust sweep`."""
 
-import contextlib
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from simulations.cli.common import Out, Words, progress_bar, split_words
+from simulations.cli.report import report as write_report
 
 if TYPE_CHECKING:
-    from simulations.sweep import Progress, Row
+    from simulations.sweep import Progress, Row, Sweep
 
 _LOG_SECONDS = 15.0
 _MOST_REASONS = 8
@@ -29,7 +30,7 @@ def sweep(
 ) -> None:
     """Run every combination of the lists under [sweep]. Repeat the command to resume."""
     from simulations.storage.sweep_folder import EARLIER, RESULTS
-    from simulations.sweep import default_folder, load_sweep, preview_sweep, run_sweep
+    from simulations.sweep import default_folder, load_sweep, preview_sweep
 
     grid = load_sweep(*split_words(words))
     out = (out or default_folder(grid)).absolute()
@@ -41,22 +42,20 @@ def sweep(
                 print(f"would run  {_keys(cell.values)}")
         print(tally(rows), f"Folder   {out}", sep="\n")
         return
-    with progress_display() as show:
-        rows = run_sweep(grid, out, on_progress=show)
+    rows = run_with_progress(grid, out)
     print(tally(rows), f"Results  {out / RESULTS}", sep="\n", flush=True)
     if (out / EARLIER).exists():
         print(f"Earlier runs that this grid leaves out are kept, and listed in {EARLIER}.")
     if report:
-        from simulations.cli.report import report as write_report
-
         write_report(out)
     if any(row["status"] == "failed" for row in rows):
         raise typer.Exit(1)
 
 
-@contextlib.contextmanager
-def progress_display() -> Iterator[Callable[["Progress"], None]]:
-    """Yield an `on_progress` for `run_sweep`: a bar on a terminal, and else a line now and then."""
+def run_with_progress(grid: "Sweep", out: Path) -> list["Row"]:
+    """Run a sweep behind a bar on a terminal, and else with a line now and then."""
+    from simulations.sweep import run_sweep
+
     failed, logged = 0, -_LOG_SECONDS
     with progress_bar(counts=False) as bar:
         task = bar.add_task("checking the grid", total=1)
@@ -76,7 +75,7 @@ def progress_display() -> Iterator[Callable[["Progress"], None]]:
                 print(line, file=sys.stderr)
 
         try:
-            yield show
+            return run_sweep(grid, out, on_progress=show)
         except KeyboardInterrupt:
             bar.console.out("Stopped. Run the same command to resume.")
             raise

@@ -1,8 +1,9 @@
 """From an experiment to its G and B, its breakdown point, and its error floors."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,18 @@ from fl_robust.theory import Dissimilarity, NoGuarantee
 from simulations.config import Experiment
 from simulations.data.loading import load_data
 from simulations.diagnose.exploring import OnStep, explore
-from simulations.diagnose.landscape import least_squares
+from simulations.diagnose.landscape import gradients, least_squares, saved_model
 from simulations.experiment.plan import Plan
 from simulations.experiment.roster import Roster
 from simulations.runner import Run
+from simulations.sweep import Sweep, SweepFolder
 
 Row = dict[str, Any]
 
 SCORES = ("train_loss", "test_accuracy")
 """The metrics that a row takes from its run against the attack."""
 
+_MEASURED = ("status", "reason", *SCORES, "kappa_max")
 _MOST_SHOWN = 20
 
 
@@ -126,6 +129,21 @@ class Diagnosis:
         if not self.exact:
             return figures | {"G2_hat": self.probes.G2_hat}
         return figures | {k: getattr(self.exact, k) for k in ("B2_min", "mu", "L", "L_max")}
+
+    def measure(self, out: Path, run_sweep: Callable[[Sweep, Path], list[Row]]) -> list[Row]:
+        """Return the floors, with the results of training against the attack for each f shown."""
+        values = {k: v for k, v in self.experiment.values().items() if k not in ("clients", "f")}
+        grid = {"honest": self.roster.honest, "sweep": {"byzantine": self.shown()}}
+        rows, honest_gradients = self.floors(), partial(gradients, self.plan)
+        for run in run_sweep(Sweep.of(values | grid, name="diagnose"), out):
+            row = rows[run["byzantine"]]
+            row |= {key: run.get(key) for key in _MEASURED}
+            if run["status"] == "completed":
+                model = saved_model(self.plan, SweepFolder(out).run(run["run"]).path)
+                row["gradient_norm2"] = float(theory.probe(honest_gradients, [model]).norm2[0])
+                if self.exact:
+                    row["excess_loss"] = self.exact.gap(model[0])
+        return rows
 
 
 def diagnose(experiment: Experiment, on_step: OnStep = lambda *_: None) -> Diagnosis:
