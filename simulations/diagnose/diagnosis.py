@@ -13,8 +13,7 @@ from fl_robust import InputError, make_aggregator, theory
 from fl_robust.theory import Dissimilarity, NoGuarantee
 from simulations.config import Experiment
 from simulations.data.loading import load_data
-from simulations.diagnose.exploring import OnStep, explore
-from simulations.diagnose.landscape import gradients, least_squares, saved_model
+from simulations.diagnose.landscape import OnStep, explore, gradients, least_squares, saved_model
 from simulations.experiment.plan import Plan
 from simulations.experiment.roster import Roster
 from simulations.runner import Run
