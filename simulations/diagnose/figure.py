@@ -14,7 +14,6 @@ from simulations.storage.metrics import METRICS
 _SHADE = "0.92"
 
 
-@drawing.style()
 def draw(diagnosis: Diagnosis, rows: Sequence[Row]) -> Figure:
     score = next((name for name in reversed(SCORES) if rows[0].get(name) is not None), None)
     figure, (axes,) = drawing.subplots(1, 4 if score else 3, (3.6, 3.2))

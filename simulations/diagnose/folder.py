@@ -7,7 +7,7 @@ from fl_robust.theory import NoGuarantee
 from simulations.config import Experiment
 from simulations.diagnose.diagnosis import Diagnosis, Row
 from simulations.diagnose.figure import draw
-from simulations.report.drawing import save
+from simulations.report import drawing
 from simulations.storage.files import csv_text, write_json, write_table, write_text
 from simulations.storage.folders import FolderKind, unusable
 
@@ -35,4 +35,5 @@ def write(folder: Path, diagnosis: Diagnosis, rows: Sequence[Row]) -> None:
     places = ["path"] * diagnosis.on_path + ["random"] * (len(probes.norm2) - diagnosis.on_path)
     points = zip(places, probes.norm2.tolist(), probes.variance.tolist(), strict=True)
     write_text(folder / PROBES, csv_text([("place", "gradient_norm2", "variance"), *points]))
-    save(draw(diagnosis, rows), folder / PICTURE)
+    with drawing.style():
+        drawing.save(draw(diagnosis, rows), folder / PICTURE)

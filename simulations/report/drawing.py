@@ -152,7 +152,6 @@ def scale_over_rounds(axes: Axes, values: np.ndarray, *, share: bool) -> None:
         axes.yaxis.set(major_locator=MaxNLocator(4), major_formatter="{x:.4g}")
 
 
-@style()
 def save(figure: Figure | None, *files: Path) -> str | None:
     """Write a figure, if there is one, to these `.png` and `.pdf` files. Return its data URL."""
     if figure is None:
