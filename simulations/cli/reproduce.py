@@ -61,10 +61,10 @@ def reproduce(
     rows = run_with_progress(sweep, out)
     print(tally(rows), flush=True)
 
-    from simulations.reproduce import allouah, scalarization, tournament
+    from simulations.reproduce import allouah, results, scalarization
 
     if preset.is_tournament:
-        print("", tournament.write_ranking(preset.name, out), "", sep="\n")
+        print("", results.write_ranking(preset.name, out), "", sep="\n")
         print(f"Report   {out / 'report.html'}, with {preset.name}.csv beside it")
     else:
         recipe = allouah.RECIPES.get(preset.name, scalarization.RECIPE)

@@ -1,4 +1,4 @@
-"""From a preset's finished runs to its table and its figure."""
+"""From a preset's finished runs to its table, and its figure or its ranking."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fl_robust.errors import InputError
-from simulations.report import drawing
+from simulations.report import drawing, write_sweep_report
+from simulations.report.ranking import Setting
 from simulations.report.records import Result, read_sweep
 from simulations.storage.files import write_table
 from simulations.storage.run_folder import METRICS
@@ -32,7 +33,7 @@ class Recipe:
         if not runs:
             raise InputError(f"No run in {out} has ended, so there is nothing to draw.")
         table = pd.DataFrame(self.tabulate(runs))
-        write_frame(out / f"{name}.csv", table)
+        _write_frame(out / f"{name}.csv", table)
         with drawing.style():
             figure = self.draw(table)
             figure.suptitle(f"{name}: {_training_settings(runs)}")
@@ -50,7 +51,7 @@ def plot_mean(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> 
     drawing.band(axes, by_x.mean().index, by_x.min(), by_x.mean(), by_x.max(), **style)
 
 
-def write_frame(path: Path, table: pd.DataFrame) -> None:
+def _write_frame(path: Path, table: pd.DataFrame) -> None:
     """Write a CSV file, with an empty cell for each missing value."""
     write_table(path, table.astype(object).where(table.notna(), None).to_dict("records"))
 
@@ -60,3 +61,37 @@ def _training_settings(runs: list[Result]) -> str:
     listed = f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
     batch = f"batches of {first.batch_size}" if first.batch_size else "full gradients"
     return f"{first.rounds:,} rounds at lr = {first.lr:g}, {batch}, {listed}"
+
+
+def write_ranking(name: str, out: Path) -> str:
+    """Write a tournament's report and `name.csv` from the sweep in `out`; return the ranking."""
+    study = write_sweep_report(out)
+    table = pd.DataFrame(  # a figure that lacks any run is NaN
+        {
+            "defence": s.aggregator,
+            "worst case": _average([s.score]),
+            "no attack": _average([e.score_without_attack if e else None for e in s.entries]),
+            "unranked": s.incomplete or None,
+        }
+        for s in study.standings
+    )
+    clean = _average([_clean(setting) for setting in study.compared])
+    table.insert(2, "loss", clean - table["worst case"])
+    _write_frame(out / f"{name}.csv", table)
+    shown = table.set_index("defence").dropna(axis=1, how="all").rename_axis(index=None)
+    shown = shown.fillna({"unranked": ""})
+    legend = "Averages over the settings, each at its best learning rate."
+    if "loss" in shown:
+        legend += " Loss: the score of `mean` with no attack, minus the worst case."
+    return f"{shown.to_string(float_format='{:.1%}'.format, na_rep='')}\n{legend}"
+
+
+def _clean(setting: Setting) -> float | None:
+    """Return the best score of the plain mean without an attack."""
+    entries = (*setting.entries, *setting.others, *setting.baselines)
+    scores = (entry.score_without_attack for entry in entries if entry.aggregator == "mean")
+    return max((score for score in scores if score is not None), default=None)
+
+
+def _average(values: list[float | None]) -> float:
+    return float(pd.Series(values, dtype=float).mean(skipna=False))
