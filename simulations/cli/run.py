@@ -30,31 +30,25 @@ def run(words: Words = None, out: Out = None) -> None:
 
 def execute(job: "Run") -> None:
     """Train behind a progress bar, and then print the closing summary."""
-    experiment = job.experiment
+    rounds, eval_every = job.experiment.rounds, job.experiment.eval_every
+    log_every = eval_every * max(1, rounds // eval_every // 10)
     with progress_bar() as bar:
-        task = bar.add_task("starting", total=experiment.rounds)
+        task, begun = bar.add_task("starting", total=rounds), False
 
-        begun = False
-
-        def show(progress: "Progress") -> None:
+        def show(now: "Progress") -> None:
             nonlocal begun
-            round_, scores = progress.round, progress.scores
-            if round_ and not begun:
-                print(f"Going on from round {round_}.", file=sys.stderr)
+            if now.round and not begun:
+                print(f"Going on from round {now.round}.", file=sys.stderr)
             begun = True
-            line = describe_scores(scores or {})
-            bar.update(task, completed=round_, description=line or None)
-            if scores and bar.disable and round_ % (experiment.eval_every * quiet) == 0:
-                print(f"round {round_}/{experiment.rounds}: {line}", file=sys.stderr)
+            line = describe_scores(now.scores or {})
+            bar.update(task, completed=now.round, description=line or None)
+            if now.scores and bar.disable and now.round % log_every == 0:
+                print(f"round {now.round}/{rounds}: {line}", file=sys.stderr)
 
-        quiet = max(1, experiment.rounds // experiment.eval_every // 10)
         try:
             summary = job.execute(on_round=show)
         except KeyboardInterrupt:
-            print(
-                "Stopped. The same command goes on from the last checkpoint, if any.",
-                file=sys.stderr,
-            )
+            bar.console.out("Stopped. The same command goes on from the last checkpoint, if any.")
             raise
     print(closing_summary(summary), f"Results  {job.folder.path}", sep="\n")
 

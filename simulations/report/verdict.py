@@ -10,14 +10,17 @@ from simulations.report.wording import NO_ATTACK, attack_name, count
 
 def verdict(study: Study) -> tuple[str, list[str]]:
     """Return a headline, and the sentences that explain it."""
-    measure = study.measure
+    measure, caveats = study.measure, _caveats(study)
     ranked = [standing for standing in study.standings if standing.rank]
     if not ranked:
-        return "No defence can be ranked", [_why_none(study), *_caveats(study)]
+        why = "Every defence lacks some run, and that run might be its worst case."
+        if any(entry.rank for setting in study.settings for entry in setting.entries):
+            why = "No defence has all its runs in every setting. See each setting's own ranking."
+        return "No defence can be ranked", [why, *caveats]
     best, score = ranked[0], ranked[0].score
     if score == measure.worst_possible:
         line = f"The worst case of every ranked defence is: {measure.text(score)}."
-        return "No defence held", [line, *_caveats(study)]
+        return "No defence held", [line, *caveats]
     leaders = [standing.aggregator for standing in ranked if standing.rank == 1]
     if len(leaders) > 1:
         headline = f"A tie between {', '.join(leaders[:-1])} and {leaders[-1]}"
@@ -36,7 +39,7 @@ def verdict(study: Study) -> tuple[str, list[str]]:
             f"No robustness guarantee holds for {best.aggregator} in these runs: "
             "an attack that was not tried may break it."
         )
-    return headline, lines + _caveats(study)
+    return headline, lines + caveats
 
 
 def _result(study: Study, best: Standing) -> str:
@@ -71,12 +74,6 @@ def _lead(study: Study, best: Standing, second: Standing) -> str:
     if ahead == len(seeds):
         return f"{line} The leader is ahead with each of the {len(seeds)} seeds."
     return f"{line} The leader is ahead in only {ahead} of the {len(seeds)} seeds: a close call."
-
-
-def _why_none(study: Study) -> str:
-    if any(entry.rank for setting in study.settings for entry in setting.entries):
-        return "No defence has all its runs in every setting. See each setting's own ranking."
-    return "Every defence lacks some run, and that run might be its worst case."
 
 
 def _caveats(study: Study) -> list[str]:
