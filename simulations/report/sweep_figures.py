@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 from simulations.report import drawing, run_figures
 from simulations.report.drawing import COLOURS, GREY, INK, PALE, WIDTH, axes_at, write_at
 from simulations.report.measures import Measure
-from simulations.report.ranking import Setting, Trial
+from simulations.report.ranking import Entry, Setting, Trial
 from simulations.report.tables import HeatMap
 from simulations.report.wording import attack_name, shortened
 
@@ -55,23 +55,23 @@ def heat_map(table: HeatMap) -> Figure:
 
 def curves(setting: Setting, measure: Measure, order: list[str]) -> Figure | None:
     """Draw a panel for each attack. An aggregator's place in `order` decides its colour."""
-    entries = setting.entries + setting.baselines
     bands = {
-        (attack, i): band
-        for i, entry in enumerate(entries)
+        (attack, entry): band
+        for entry in setting.entries + setting.baselines
         for attack, trial in entry.trials.items()
         if (band := _band(trial, measure)) is not None
     }
     if not bands:
         return None
     attacks = [attack for attack in setting.attacks if any(key[0] == attack for key in bands)]
-    styles: dict[int, dict[str, Any]] = {}
-    for i in sorted({i for _, i in bands}):
-        dash, colour = divmod(order.index(entries[i].aggregator), len(COLOURS))
-        styles[i] = {"color": COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
-        if i >= len(setting.entries):
-            styles[i] = {"color": INK, "linestyle": _DASHES[(1 + i - len(setting.entries)) % 4]}
-    labels = [shortened(entries[i].label, 60) for i in styles]
+    styles: dict[Entry, dict[str, Any]] = {}
+    for _, entry in bands:
+        dash, index = divmod(order.index(entry.aggregator), len(COLOURS))
+        colour = COLOURS[index]
+        if entry in setting.baselines:
+            dash, colour = 1 + setting.baselines.index(entry), INK
+        styles[entry] = {"color": colour, "linestyle": _DASHES[dash % len(_DASHES)]}
+    labels = [shortened(entry.label, 60) for entry in styles]
     per_line = max(1, int(WIDTH / (0.7 + drawing.widest(labels))))
     top = 0.5 + 0.2 * math.ceil(len(labels) / per_line)
     height = 1.75 if len(attacks) > 2 else 2.35
@@ -81,9 +81,9 @@ def curves(setting: Setting, measure: Measure, order: list[str]) -> Figure | Non
     limits = _limits(list(bands.values()))
     last = max(band[0, -1] for band in bands.values())
     for panel, (axes, attack) in enumerate(zip(panels, attacks, strict=True)):
-        for i in reversed(styles):
-            if (attack, i) in bands:
-                drawing.band(axes, *bands[attack, i], **styles[i])
+        for entry in reversed(styles):
+            if (attack, entry) in bands:
+                drawing.band(axes, *bands[attack, entry], **styles[entry])
         drawing.set_title(axes, attack_name(attack))
         drawing.scale_over_rounds(axes, limits, share=measure.share)
         axes.set_xlim(0, max(1, last))
