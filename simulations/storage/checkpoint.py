@@ -1,19 +1,31 @@
-"""Checkpoints and models as safetensors files. torch is imported only to read or write one."""
+"""Checkpoints, and how far a run's logs reached at each. torch is imported only when needed."""
 
+import codecs
+import csv
 import json
+import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from fl_robust.errors import InputError
 from simulations.storage.files import replacing
 from simulations.storage.folders import unusable
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class _Extent(NamedTuple):
+    """A CSV log's header, its number of lines, and the round in the last of them."""
+
+    header: list[str]
+    lines: int
+    last: str
 
 
 @dataclass
@@ -26,8 +38,14 @@ class Checkpoint:
     def under(self, prefix: str) -> dict[str, "Tensor"]:
         return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
 
-    def save(self, path: Path, **more_state: Any) -> None:
-        state = json.dumps(self.state | more_state)
+    def save(self, path: Path, logs: Iterable[Path], **more_state: Any) -> None:
+        """Force the `logs` to disk, and write the checkpoint with how far each of them reaches."""
+        extents = {}
+        for log in logs:
+            with log.open("ab") as file:
+                os.fsync(file.fileno())
+            extents[log.name] = _extent(log.read_bytes())
+        state = json.dumps(self.state | more_state | {"extents": extents})
         tensors = {key: tensor.contiguous().cpu() for key, tensor in self.tensors.items()}
         write_tensors(path, tensors, {"state": state, "crc32": _checksum(tensors, state)})
 
@@ -47,6 +65,26 @@ class Checkpoint:
             return cls(tensors, state)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise unusable(f"{path} is damaged ({error}).") from None
+
+    def cut_back(self, path: Path) -> bytes:
+        """Return a log as it was at this checkpoint.
+
+        An editor or a spreadsheet may have saved it since, with other line endings or blank rows.
+        """
+        text = path.read_bytes().removeprefix(codecs.BOM_UTF8) if path.exists() else b""
+        lines = [line + b"\n" for line in text.splitlines() if line.strip(b", ")]
+        if "extents" in self.state:
+            extent = _Extent(*self.state["extents"][path.name])
+            found = _extent(text := b"".join(lines[: extent.lines]))
+            columns = found.lines and found.header != extent.header
+            intact = found == extent
+            cause = "has other columns or separators" if columns else "has lost rows or their order"
+        else:  # an older checkpoint has only the length in bytes
+            text = b"".join(lines)[: (length := self.state["logs"][path.name])]
+            intact, cause = len(text) == length and text[-1:] in b"\n", "has lost rows or digits"
+        if not intact:
+            raise InputError(f"{path} {cause}. Restore it, or choose another --out.")
+        return text
 
 
 def write_tensors(
@@ -72,3 +110,12 @@ def _checksum(tensors: Mapping[str, "Tensor"], state: str) -> str:
         if tensors[key].numel():
             total = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, total)
     return f"{total:08x}"
+
+
+def _extent(text: bytes) -> _Extent:
+    first, last = text[: text.find(b"\n")], text[text.rfind(b"\n", 0, -1) + 1 :]
+    return _Extent(_cells(first), text.count(b"\n"), "".join(_cells(last)[:1]))
+
+
+def _cells(line: bytes) -> list[str]:
+    return next(csv.reader([line.decode(errors="replace").strip()]))

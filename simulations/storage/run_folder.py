@@ -12,7 +12,6 @@ import tomli_w
 
 from fl_robust.errors import InputError
 from simulations.config import Experiment
-from simulations.storage import run_logs
 from simulations.storage.checkpoint import Checkpoint, write_tensors
 from simulations.storage.experiment_file import parse_toml
 from simulations.storage.files import csv_text, write_bytes, write_json, write_text
@@ -112,10 +111,7 @@ class RunFolder:
         self, experiment: Experiment, inputs: Mapping[str, Any], checkpoint: Checkpoint | None
     ) -> None:
         """Mark the run as under way with these `inputs`, and cut its logs back to a checkpoint."""
-        logs = {
-            name: run_logs.cut_back(self.path / name, checkpoint.state) if checkpoint else b""
-            for name in LOGS
-        }
+        logs = {name: checkpoint.cut_back(self.path / name) if checkpoint else b"" for name in LOGS}
         begun = {"format": _KIND.format, "status": "unfinished", **inputs}
         summary = (self.summary() or {}) | begun
         if checkpoint is None or KEYS not in summary:
@@ -133,10 +129,8 @@ class RunFolder:
             file.write(csv_text(rows if file.tell() else [header, *rows]))
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        extents = {name: run_logs.sync(self.path / name) for name in LOGS}
-        checkpoint.save(
-            self.path / CHECKPOINT, format=_KIND.format, run=self._id(), extents=extents
-        )
+        logs = (self.path / name for name in LOGS)
+        checkpoint.save(self.path / CHECKPOINT, logs, format=_KIND.format, run=self._id())
 
     def load_checkpoint(self) -> Checkpoint | None:
         if (path := self.path / CHECKPOINT).exists():
