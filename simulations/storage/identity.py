@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from simulations.config import Experiment
+from simulations.config import Experiment, built_in_name, split_reference
 
 DATA, CODE = "data_fingerprint", "code_fingerprints"
 """The keys under which a run's summary holds its `Fingerprint`."""
@@ -69,3 +69,22 @@ def changed_files(summary: Mapping[str, Any], files: Mapping[str, str]) -> str |
 def _first(labels: Iterable[str]) -> str | None:
     """Return the first label, capitalised to begin a sentence."""
     return next((re.sub("^the ", "The ", label) for label in labels), None)
+
+
+def files_of(experiment: Experiment) -> list[str]:
+    """Return all the files and folders that an experiment names."""
+    named = (getattr(experiment, key) for key in Experiment.keys_with("path", without="placement"))
+    data = ((split_reference(t) or [t])[0] for t in named if t and not built_in_name(t))
+    return [*data, *(str(file.path) for file in experiment.code_files())]
+
+
+def stamps(experiments: Iterable[Experiment]) -> dict[str, str]:
+    """Return a digest of the sizes and modification times under each path. No file is read."""
+    paths = dict.fromkeys(path for experiment in experiments for path in files_of(experiment))
+    return {path: _stamp(Path(path)) for path in paths if Path(path).exists()}
+
+
+def _stamp(path: Path) -> str:
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    facts = [(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from simulations.config import DataSettings, Experiment
 from simulations.data import partitions
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
+from simulations.data.splitter import Splitter
 from simulations.data.unused import check_shared
 from simulations.experiment import memory
 from simulations.experiment.plan import Plan
@@ -21,10 +22,9 @@ from simulations.plugins.loading import load_module
 from simulations.runner import Run
 from simulations.storage.fingerprints import code_digests, file_digests, fingerprint
 from simulations.storage.folders import unusable
-from simulations.storage.identity import CODE, DATA, changed_code, changed_files
+from simulations.storage.identity import CODE, DATA, changed_code, changed_files, files_of
 from simulations.storage.sweep_file import Cell
 from simulations.storage.sweep_folder import Outcome, SweepFolder
-from simulations.sweep.sources import files_of
 from simulations.sweep.worker import failure, in_one_process, prepare
 
 _LOADING_KEYS = tuple(
@@ -50,11 +50,8 @@ def in_order(cells: Iterable[Cell]) -> list[Cell]:
     """Order cells so that each data set is loaded once, and each partition is made once."""
 
     def split(e: Experiment) -> tuple:
-        return (
-            e.partition,
-            e.server_samples,
-            e.honest or (e.clients, e.byzantine, e.attack == "none"),
-        )
+        clients = e.honest or (e.clients, e.byzantine, e.attack == "none")
+        return e.partition, e.server_samples, clients
 
     return [cell for same in _groups(cells, data_key) for g in _groups(same, split) for cell in g]
 
@@ -68,14 +65,15 @@ def _groups(cells: Iterable[Cell], key: Callable[[Experiment], Hashable]) -> lis
 
 
 class Loader:
-    """Loads an experiment's data, and caches the most recent."""
+    """Loads an experiment's data, and caches the most recent, with a `splitter` for it."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple, Data] = {}
+        self.splitter = Splitter()
 
     def __call__(self, experiment: Experiment) -> Data:
         if (key := data_key(experiment)) not in self._kept:
-            self._kept.clear()
+            self._kept, self.splitter = {}, Splitter()  # free the last data first
             self._kept[key] = load_data(experiment, shared=DataSettings.model_fields)
         return self._kept[key]
 
@@ -110,9 +108,9 @@ def check_unchanged(folder: SweepFolder, touched: set[str], load: Loader) -> Non
                 raise _changed(min(changed), folder)
 
 
-def check_code(folder: SweepFolder, cells: Iterable[Cell]) -> None:
+def check_code(folder: SweepFolder, cells: Sequence[Cell]) -> None:
     """Refuse to mix results from before and after a change to any of the user's code."""
-    begun, cells = folder.begun(), list(cells)
+    begun = folder.begun()
     files = {file.path for cell in cells for file in cell.experiment.code_files()}
     others = begun - {cell.name for cell in cells} if files else ()  # a later grid may want them
     earlier = (Cell(name, {}, folder.run(name).experiment()) for name in others)
@@ -121,9 +119,8 @@ def check_code(folder: SweepFolder, cells: Iterable[Cell]) -> None:
         if what := changed_files(folder.run(name).summary() or {}, code):
             raise _changed(what, folder)
     for name, code in digests_by_cell((c for c in cells if c.name in begun), code_digests).items():
-        if code and (
-            what := changed_code((folder.run(name).summary() or {}).get(CODE, code), code)
-        ):
+        summary = folder.run(name).summary() if code else None
+        if summary and (what := changed_code(summary.get(CODE, code), code)):
             raise _changed(what, folder)
 
 

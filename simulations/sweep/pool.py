@@ -1,25 +1,81 @@
 """Spreading cells over Ray actors, which are replaced when they die."""
 
+import json
+import tempfile
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 from ray.exceptions import RayError
 
 from fl_robust.errors import InputError
 from simulations.config import Experiment
+from simulations.data.dataset import Data
+from simulations.data.splitter import Splitter
 from simulations.engines.ray_cluster import Slot, place, ray_session, require_any, reserved
-from simulations.storage.files import locked
+from simulations.storage.files import locked, write_bytes, write_json
+from simulations.storage.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY
 from simulations.storage.sweep_file import Cell
 from simulations.storage.sweep_folder import Outcome, SweepFolder
 from simulations.sweep.checks import Loader, data_key
-from simulations.sweep.worker import Files, Worker, failure, read_files, write_files
+from simulations.sweep.worker import failure, run_cell
+
+Files = dict[str, bytes]
 
 _ATTEMPTS = 2
 _POLL_SECONDS = 1.0
+
+
+class Worker:
+    """A Ray actor that runs cells in turn, reusing its data. A second thread answers `poll`."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._round = threads, 0
+        self._data: dict[str, tuple[Data, Splitter]] = {}
+        self._saved: Files | None = None
+        self._checkpoint: int | None = None
+
+    def ready(self) -> None:
+        """Return once the imports are done."""
+
+    def run(
+        self, experiment: Experiment, shipped: list, where: Path | Files, code: dict[str, str]
+    ) -> tuple[Outcome, Files | None]:
+        """Run a cell in its folder or, on another machine, in a copy whose files are returned.
+
+        `shipped` holds the data's reference in a list, so that Ray fetches it only when asked.
+        """
+        torch.get_num_threads()  # a thread's first call overwrites its setting with the process's
+        torch.set_num_threads(self._threads)
+        self._round, self._saved = 0, None
+        if (key := shipped[0].hex()) not in self._data:
+            self._data.clear()
+            self._data[key] = ray.get(shipped[0]), Splitter()
+        run = partial(run_cell, experiment, *self._data[key], code)
+        if isinstance(where, Path):
+            return run(where, self._on_round), None
+        with tempfile.TemporaryDirectory(prefix="fl-robust-", ignore_cleanup_errors=True) as folder:
+            write_files(copy := Path(folder), where)
+            self._checkpoint = _checkpoint_time(copy)
+            outcome = run(copy, partial(self._on_round, copy=copy))
+            self._saved = None
+            return outcome, read_files(copy)
+
+    def poll(self) -> tuple[int, Files | None]:
+        """Return the round, and a copied run's files if it has a checkpoint not yet fetched."""
+        saved, self._saved = self._saved, None
+        return self._round, saved
+
+    def _on_round(self, round_: int, copy: Path | None = None) -> None:
+        self._round = round_
+        if copy and (saved_at := _checkpoint_time(copy)) != self._checkpoint:
+            self._checkpoint, self._saved = saved_at, read_files(copy)
 
 
 @dataclass
@@ -31,7 +87,7 @@ class _Actor:
     call: Any
     cell: Cell | None = None
     poll: Any = None
-    polled: float = 0.0
+    next_poll: float = 0.0
 
 
 @dataclass
@@ -89,12 +145,9 @@ class Pool:
                     (round_, files), actor.poll = ray.get(actor.poll), None
                     self._store(actor.cell, files)
                     self.on_round(actor.cell, round_)
-                elif (
-                    actor.cell
-                    and not actor.poll
-                    and time.monotonic() > actor.polled + _POLL_SECONDS
-                ):
-                    actor.poll, actor.polled = actor.handle.poll.remote(), time.monotonic()
+                elif actor.cell and not actor.poll and time.monotonic() > actor.next_poll:
+                    actor.poll = actor.handle.poll.remote()
+                    actor.next_poll = time.monotonic() + _POLL_SECONDS
             except RayError as error:
                 self._replace(actor, error)
 
@@ -118,10 +171,10 @@ class Pool:
                 continue
             if experiment.device.startswith("cuda"):  # an actor sees only the GPU that it is given
                 experiment = experiment.model_copy(update={"device": "cuda"})
-            place = read_files(path) if self._copies else path
+            where = read_files(path) if self._copies else path
             code = self.code[cell.name]
-            actor.call = actor.handle.run.remote(experiment, [self._shipped[1]], place, code)
-            actor.cell, actor.polled = cell, time.monotonic()
+            actor.call = actor.handle.run.remote(experiment, [self._shipped[1]], where, code)
+            actor.cell, actor.next_poll = cell, time.monotonic() + _POLL_SECONDS
             return
         self._stop(actor)
         actor.slot.release()
@@ -153,3 +206,21 @@ class Pool:
             self._start(actor.slot)
         else:
             actor.slot.release()
+
+
+def read_files(path: Path) -> Files:
+    """Return the files of a run that nothing is writing to."""
+    return {file.name: file.read_bytes() for file in path.glob("[!.]*") if file.is_file()}
+
+
+def write_files(path: Path, files: Files) -> None:
+    """Write a run's files in an order that lets it resume, wherever the writing is cut short."""
+    if SUMMARY in files:
+        write_json(path / SUMMARY, json.loads(files[SUMMARY]) | {"status": "unfinished"})
+    order = {EXPERIMENT: 0, CHECKPOINT: 2, MODEL: 3, SUMMARY: 4}
+    for name in sorted(files, key=lambda name: order.get(name, 1)):
+        write_bytes(path / Path(name).name, files[name])
+
+
+def _checkpoint_time(folder: Path) -> int | None:
+    return (folder / CHECKPOINT).stat().st_mtime_ns if (folder / CHECKPOINT).exists() else None

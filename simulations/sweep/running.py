@@ -10,7 +10,7 @@ from fl_robust.errors import InputError
 from simulations.config import split_reference
 from simulations.storage.files import locked
 from simulations.storage.folders import unusable
-from simulations.storage.identity import CODE
+from simulations.storage.identity import CODE, stamps
 from simulations.storage.run_folder import CHECKPOINT, ENDED, MODEL
 from simulations.storage.sweep_file import Cell, Sweep
 from simulations.storage.sweep_folder import (
@@ -21,7 +21,6 @@ from simulations.storage.sweep_folder import (
     default_folder,
     rows_of,
 )
-from simulations.sweep.sources import stamps
 
 _SAVE_SECONDS = 5.0
 
@@ -92,7 +91,8 @@ class _SweepRun:
         if conflict := folder.conflict(sweep):
             raise unusable(conflict)
         self.outcomes = folder.outcomes(sweep)
-        known, now = (folder.manifest() or {}).get("sources", {}), stamps(sweep.cells)
+        known = (folder.manifest() or {}).get("sources", {})
+        now = stamps(cell.experiment for cell in sweep.cells)
         touched = {path for path in now if known.get(path, now[path]) != now[path]}
         self.sources = known | now
         # What a function reads or imports shows only in the data that it returns.
@@ -160,23 +160,20 @@ class _SweepRun:
 
             pool = Pool(self.folder, settings, self.load, self.code, self._on_round, self._on_end)
             pool.run(self.todo, self.run_bytes)
-            return
-        from simulations.data.splitter import Splitter
-        from simulations.sweep.checks import data_key
+        else:
+            for cell in self.todo:
+                self._on_end(cell, self._run_here(cell))
+
+    def _run_here(self, cell: Cell) -> Outcome:
         from simulations.sweep.worker import failure, run_cell
 
-        splitter, key = Splitter(), None
-        for cell in self.todo:
-            if key != (key := data_key(cell.experiment)):
-                splitter = Splitter()  # lets go of the last data before the next is loaded
-            try:
-                data = self.load(cell.experiment)
-            except InputError as error:
-                self._on_end(cell, failure(error))
-                continue
-            path, on_round = self.folder.run(cell.name).path, partial(self._on_round, cell)
-            code = self.code[cell.name]
-            self._on_end(cell, run_cell(cell.experiment, data, path, on_round, splitter, code))
+        try:
+            data = self.load(cell.experiment)
+        except InputError as error:
+            return failure(error)
+        code, path = self.code[cell.name], self.folder.run(cell.name).path
+        on_round = partial(self._on_round, cell)
+        return run_cell(cell.experiment, data, self.load.splitter, code, path, on_round)
 
     def _on_round(self, cell: Cell, round_: int) -> None:
         self._under_way[cell.name] = round_
