@@ -1,7 +1,8 @@
-"""One preprocessing for all sites, from what each says of its own data."""
+"""One preprocessing for all sites, merged from each site's description of its own data."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from statistics import mode
 from typing import TypeVar
 
 import numpy as np
@@ -17,15 +18,14 @@ from simulations.data.spellings import check_categories, check_labels, check_sou
 from simulations.data.unused import CELL_KEYS
 from strategies.incidents import printable
 
-T = TypeVar("T")
 S = TypeVar("S", bound=Scaling)
 
 MOST_OWN_NAMES = 1000
-"""The most classes, or categories of a column, that a site may be alone in having."""
+"""The most classes, or categories of a column, that one site may have and no other."""
 
 
 def describe(settings: DataSettings, without: str | None = None) -> Preprocessing:
-    """Fit a preprocessing to one site's data, which may hold a single class, less a column."""
+    """Fit a preprocessing to one site's data, `without` a column. One class is enough."""
     source = read_source(settings, None, shared=CELL_KEYS)  # They may be meant for other sites.
     labels = np.concatenate([rows.y for rows in (source.train, source.test) if rows is not None])
     classes: tuple[str, ...] | None = None
@@ -50,8 +50,8 @@ def merge(
     that every site has. Where reports cannot be reconciled, the error names the odd sites.
     `distinct` is the experiment's key.
     """
-    _agree(reports, _form, "its data", "Prepare all sites' data alike.")
-    _agree(reports, lambda r: _task(r.target), "its target", "Set task.")
+    forms = {site: _form(report) for site, report in reports.items()}
+    _agree(forms, "its data", "Prepare all sites' data alike.")
     target = _target({site: report.target for site, report in reports.items()}, distinct)
     if scalings := [report.scaling for report in reports.values() if report.scaling]:
         return Preprocessing(target=target, scaling=_scaling(scalings)), []
@@ -66,22 +66,22 @@ def merge(
     if not columns:
         raise InputError(f"No column has values at more than {f} of the sites. Name them alike.")
     rare: dict[str, list[str]] = defaultdict(list)
-    for holders in (holders for holders in found.values() if len(holders) <= f):
-        rare[some(holders)].append(next(iter(holders.values())).name)
-    notes = [f"{some(names)}: left out, with values only at {at}" for at, names in rare.items()]
+    notes = []
     for holders in found.values():
+        name = next(iter(holders.values())).name
+        if len(holders) <= f:
+            rare[some(holders)].append(name)
         values = [column.categories or () for column in holders.values()]
         if len(set(values)) > max(1, f) and all(len(own) == 1 for own in values):
-            name = some([next(iter(holders.values())).name])
-            notes.append(
-                f"{name}: one value a site, so it tells the model the site. Consider ignore."
-            )
-    return Preprocessing(target=target, columns=columns), notes
+            hint = "one value a site, so it tells the model the site. Consider ignore."
+            notes.append(f"{some([name])}: {hint}")
+    left_out = [f"{some(names)}: left out, with values only at {at}" for at, names in rare.items()]
+    return Preprocessing(target=target, columns=columns), left_out + notes
 
 
-def _agree(reports: Mapping[str, T], say: Callable[[T], Hashable], what: str, fix: str) -> None:
-    said = {site: say(report) for site, report in reports.items()}
-    usual = Counter(said.values()).most_common(1)[0][0]
+def _agree(said: Mapping[str, str], what: str, fix: str) -> None:
+    """Refuse a site that says something else about `what` than most sites do."""
+    usual = mode(said.values())
     for site, own in said.items():
         if own != usual:
             others = some([name for name in said if said[name] == usual])
@@ -92,28 +92,26 @@ def _agree(reports: Mapping[str, T], say: Callable[[T], Hashable], what: str, fi
 
 
 def _form(report: Preprocessing) -> str:
-    if inputs := report.inputs:
-        for own in inputs.values():
-            if own.keep is not None or {len(own.mean), len(own.std)} - {1, *own.shape[:1]}:
-                return "samples that their statistics do not fit"
+    """Describe a site's samples, in words that must be the same at every site."""
+    inputs, scaling = report.inputs or {}, report.scaling
+    for own in [scaling] if scaling else inputs.values():
+        widths = {1, len(own.keep)} if own.keep else {1, *own.shape[:1]}
+        if {len(own.mean), len(own.std)} - widths or (inputs and own.keep is not None):
+            return "samples that their statistics do not fit"
+    if inputs:
         return ", ".join(f"{k} ({v.dtype or 'float'}, shape {v.shape})" for k, v in inputs.items())
-    if (scaling := report.scaling) is None:
+    if scaling is None:
         return "a table"
-    width = len(scaling.keep) if scaling.keep else (*scaling.shape, 0)[0]
-    if {len(scaling.mean), len(scaling.std)} - {1, width}:
-        return "samples that their statistics do not fit"
     kind = "indices" if scaling.indices else "bytes" if scaling.pixel_max != 1 else "numbers"
     kept = f", features {scaling.keep}" if scaling.keep else ""
     return f"{kind} of shape {scaling.shape}{kept}"
 
 
-def _task(target: Target) -> str:
-    return "numbers" if target.classes is None else "classes"
-
-
 def _target(targets: Mapping[str, Target], distinct: Collection[str]) -> Target:
-    name = Counter(target.name for target in targets.values()).most_common(1)[0][0]
-    if any(target.classes is None for target in targets.values()):
+    tasks = {site: "numbers" if t.classes is None else "classes" for site, t in targets.items()}
+    _agree(tasks, "its target", "Set task.")
+    name = mode(target.name for target in targets.values())
+    if "numbers" in tasks.values():
         mean, std = _pooled([(target.mean, target.std) for target in targets.values()])
         return Target(name=name, mean=float(mean), std=float(std))
     held = {site: target.classes or () for site, target in targets.items()}
@@ -133,14 +131,11 @@ def _target(targets: Mapping[str, Target], distinct: Collection[str]) -> Target:
 
 
 def _column(columns: Mapping[str, Column], distinct: Collection[str]) -> Column:
-    name = Counter(column.name for column in columns.values()).most_common(1)[0][0]
-    _agree(
-        columns,
-        lambda column: "numbers" if column.categories is None else "words",
-        f"the column {some([name])}",
-        "Spell it alike, or add it to categorical or ignore.",
-    )
-    if any(column.categories is not None for column in columns.values()):
+    name = mode(column.name for column in columns.values())
+    kinds = {site: "numbers" if c.categories is None else "words" for site, c in columns.items()}
+    fix = "Spell it alike, or add it to categorical or ignore."
+    _agree(kinds, f"the column {some([name])}", fix)
+    if "words" in kinds.values():
         names = {site: column.categories or () for site, column in columns.items()}
         categories = _united(names, f"categories of {some([name])}", fold)
         check_categories(name, names, distinct)
