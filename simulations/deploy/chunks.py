@@ -1,8 +1,8 @@
-"""A message's content as a few salted pieces of bytes.
+"""Packing a message's content into a few salted chunks of bytes.
 
-Flower makes a request of each array and record, three times over on the way to a client, and
-stores each under its hash, where any node that can guess it may read or block it. Pieces take few
-requests, fit through the proxy, and cannot be guessed. This is no encryption.
+Flower sends each array and record in its own HTTP request, three times on the way to a client. It
+stores each under its hash, and a node that guesses the hash may read or block it. Chunks need few
+requests and fit through the proxy, and the salt hides their hashes. They are not encrypted.
 """
 
 import secrets
@@ -23,7 +23,7 @@ def pack(content: RecordDict) -> RecordDict:
 
 
 def unpack(packed: RecordDict) -> RecordDict:
-    """Return the content. What `pack` did not make may raise any exception."""
+    """Undo `pack`. Malformed input may raise any exception."""
     records: Any = [packed[str(i)] for i in range(len(packed))]
     if len(set(map(id, records))) < len(records):
         raise ValueError("it repeats a piece")

@@ -11,9 +11,9 @@ from fl_robust.spec import parse_spec
 from simulations.config import Experiment
 from simulations.data.prepared import blank_data
 from simulations.data.preprocessing import read_preprocessing
-from simulations.deploy.endpoint import Endpoint
-from simulations.deploy.federation import ServerFolder, write_private
+from simulations.deploy.federation import Endpoint, ServerFolder, write_private
 from simulations.deploy.grid import SiteGrid
+from simulations.deploy.processes import Program
 from simulations.deploy.queries import SiteQueries, SiteScores, Timeouts
 from simulations.deploy.run_config import RunConfig
 from simulations.deploy.runtime import hosted_run
@@ -34,7 +34,7 @@ _FUTILE_ROUNDS = 3
 
 
 class SiteEngine(Engine):
-    """Runs the clients on sites, which nobody vouches for, over a SuperLink.
+    """Runs the clients on untrusted sites, over a SuperLink.
 
     Args:
         collude: The name of the experiment's attack, to let its attackers see the honest updates
@@ -61,19 +61,19 @@ class SiteEngine(Engine):
         self.timeout, self._futile = self._timeouts.replies, 0
 
     @contextlib.contextmanager
-    def _attend(
+    def _connected(
         self,
         folder: RunFolder,
         server: ServerFolder,
         keys: dict[str, bytes],
-        check: Callable[[], None] = lambda: None,
+        programs: Sequence[Program] = (),
     ) -> Iterator[None]:
-        """A run begins with every site. Once it has a checkpoint, f sites cannot hold it up."""
+        """Wait until the sites are ready: all for a new run, and all but f to resume one."""
         self._folder, resuming = folder, (folder.path / names.CHECKPOINT).exists()
         spare = self.roster.f if resuming else 0
         with server.only_one("run"), hosted_run(Endpoint.of_server(server)) as link:
             grid = self._grid = SiteGrid(link, keys, RunConfig.of(self.experiment, self.roster))
-            self._sites = SiteQueries(grid, self._timeouts, self._say, check)
+            self._sites = SiteQueries(grid, self._timeouts, self._say, programs)
             self._sites.wait_for(len(keys), len(keys) - spare)
             self._settle_plan(resuming)
             _ = self.plan.layout  # a model that does not fit is refused here, not by each site
@@ -94,7 +94,6 @@ class SiteEngine(Engine):
         path = folder.path / SEED
         if not path.exists():
             with replacing(path) as temporary:
-                temporary.unlink(missing_ok=True)
                 write_private(temporary, secrets.token_bytes(16))
         return int.from_bytes(path.read_bytes()) >> 65
 
@@ -105,7 +104,7 @@ class SiteEngine(Engine):
         return super().figures() | {"sites": self._grid.names, "drill": self._collude}
 
     def between_rounds(self, done: int, strategy: RobustStrategy) -> None:
-        """Wait while too few sites are connected, and stop a run that goes nowhere."""
+        """Wait while too few sites are connected, and stop if rounds keep failing."""
         futile = strategy.last is not None and strategy.last.outcome == "too few replies"
         self._futile = self._futile + 1 if futile and not self.experiment.drop_rate else 0
         if self._futile >= min(_FUTILE_ROUNDS, self.experiment.rounds):
@@ -155,17 +154,15 @@ class RemoteSites(SiteEngine):
         self.data_fingerprint = f"deployed on {list(self._keys)}"
 
     def connect(self, folder: RunFolder) -> contextlib.AbstractContextManager[None]:
-        return self._attend(folder, self._server, self._keys)
+        return self._connected(folder, self._server, self._keys)
 
     def _settle_plan(self, resuming: bool) -> None:
-        """The plan's data has the right shape, and no real row."""
+        """Build the plan on blank rows that have the shape of the sites' data."""
         experiment = self.experiment
         given = self._folder.path / names.PREPROCESSING if resuming else experiment.preprocessing
         data = blank_data(experiment, read_preprocessing(given) if given else self._sites.survey())
-        spans, device = (
-            [slice(0, 2)] * self.roster.honest,
-            building.choose_device(experiment.device),
-        )
+        spans = [slice(0, 2)] * self.roster.honest
+        device = building.choose_device(experiment.device)
         self.plan = Plan(experiment, self.roster, data, spans, device)
         self.evaluate = SiteScores(self._sites, self.plan)
 

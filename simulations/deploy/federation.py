@@ -2,10 +2,13 @@
 
 import datetime
 import ipaddress
+import json
 import os
 import re
+import secrets
+import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,11 +20,14 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
 from fl_robust.errors import InputError
 from simulations.data.names import natural_order
+from simulations.deploy.processes import LOOPBACK, listening
 from simulations.storage.experiment_file import parse_toml
 from simulations.storage.files import locked
 
-LOOPBACK = "127.0.0.1"
 SETTINGS, AUTHORITY = "federation.toml", "ca.crt"
+PORT, SECRET = ".superlink.json", ".superlink.secret"
+"""Files in the folder of a server that is running."""
+
 _VALID = datetime.timedelta(days=5 * 365)
 
 
@@ -89,7 +95,7 @@ class ServerFolder(_Folder):
         return self.path / "server.pem"
 
     def site_keys(self) -> dict[str, bytes]:
-        """Return the sites' public keys in Flower's PEM form, in the order of their client ids."""
+        """Return the sites' public keys in Flower's PEM form, ordered by client number."""
         keys = {}
         for file in sorted(self.path.glob("sites/*.pub"), key=lambda f: natural_order(f.stem)):
             try:
@@ -104,6 +110,29 @@ class ServerFolder(_Folder):
         if len(set(keys.values())) < len(keys):
             raise InputError(f"Two sites in {self.path / 'sites'} have the same key. Delete one.")
         return keys
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A SuperLink or SuperNode on this host, and the secret that is needed to fetch its tasks."""
+
+    port: int
+    secret: bytes
+    authority: bytes | None = None
+
+    @classmethod
+    def of_server(cls, folder: ServerFolder) -> "Endpoint":
+        """Find the SuperLink that runs for `folder`. One that is starting is given a minute."""
+        secret, port_file, end = folder.path / SECRET, folder.path / PORT, time.monotonic() + 60
+        while secret.exists() and not port_file.exists() and time.monotonic() < end:
+            time.sleep(0.1)
+        with suppress(FileNotFoundError):
+            if listening(LOOPBACK, port := json.loads(port_file.read_bytes())):
+                return cls(port, secret.read_bytes(), folder.authority.read_bytes())
+        raise InputError(
+            f"No server runs here for {folder.path}. Submit on the server's own host, after "
+            f"starting it with: fl-robust deploy server {folder.path}"
+        )
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -148,6 +177,12 @@ def create(root: Path, address: str, sites: Sequence[str]) -> list[SiteFolder]:
         public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
         (server.path / "sites" / f"{name}.pub").write_bytes(public + b"\n")
     return folders
+
+
+def new_secret(path: Path) -> bytes:
+    path.unlink(missing_ok=True)
+    write_private(path, secret := secrets.token_bytes(32))
+    return secret
 
 
 def write_private(path: Path, content: bytes) -> None:

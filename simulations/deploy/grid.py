@@ -1,4 +1,4 @@
-"""The sites that a run names, as a Grid whose node ids are their places."""
+"""The sites of a run, as a Grid whose node ids are their client numbers."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,14 +15,14 @@ _OTHER_DATA = "Its data has changed since this run began. Restore it, or begin a
 
 
 class SiteGrid(ExchangeGrid):
-    """Each place belongs to a public key. No other node is ever sent anything.
+    """Identifies each client by its public key. No other node is ever sent anything.
 
     Args:
-        keys: The sites' public keys by name, in the order of their places.
-        run_config: It goes with each request, and may be replaced between them.
+        keys: The sites' public keys by name, in the order of their client numbers.
+        run_config: Sent with each request, and may be replaced between them.
 
     Attributes:
-        fingerprints: Of the data with which each site first answered. Later replies must match.
+        fingerprints: The digest of each site's data in its first reply. Later replies must match.
     """
 
     def __init__(self, grid: Grid, keys: Mapping[str, bytes], run_config: RunConfig) -> None:
@@ -30,18 +30,17 @@ class SiteGrid(ExchangeGrid):
         self.names, self.run_config = list(keys), run_config
         self.fingerprints: dict[str, str] = {}
         self._nodes, self._exchange = grid.get_nodes, guard(grid)
-        self._places = {key: place for place, key in enumerate(keys.values())}
+        self._keys = list(keys.values())
 
     def get_node_ids(self) -> range:
-        """List every place, so that a site that is away is recorded as missing."""
+        """List every client, so that a site that is away is recorded as missing."""
         return range(self.run_config.roster.clients)
 
     def online(self) -> dict[int, int]:
-        """Return the SuperLink's id for each place whose node is connected."""
+        """Return the SuperLink's node id for each client that is connected."""
         nodes: Any = self._nodes()
-        return {
-            self._places[n.public_key]: n.node_id for n in nodes if n.public_key in self._places
-        }
+        ids = {node.public_key: node.node_id for node in nodes}
+        return {client: ids[key] for client, key in enumerate(self._keys) if key in ids}
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -50,18 +49,18 @@ class SiteGrid(ExchangeGrid):
         run_config = ConfigRecord({"json": self.run_config.model_dump_json()})
         packed: dict[int, RecordDict] = {}
         for message in messages:
-            place, content = message.metadata.dst_node_id, message.content
-            if place in online:
+            client, content = message.metadata.dst_node_id, message.content
+            if (node := online.get(client)) is not None:
                 if id(content) not in packed:
                     packed[id(content)] = pack(RecordDict({**content, RUN_CONFIG: run_config}))
-                asked[online[place]], kind = message, message.metadata.message_type
-                sent.append(Message(packed[id(content)], online[place], kind, group_id=str(place)))
+                asked[node], kind = message, message.metadata.message_type
+                sent.append(Message(packed[id(content)], node, kind, group_id=str(client)))
         return [
-            self._opened(reply, asked[reply.metadata.src_node_id])
+            self._unpacked(reply, asked[reply.metadata.src_node_id])
             for reply in self._exchange.send_and_receive(sent, timeout=timeout)
         ]
 
-    def _opened(self, reply: Message, request: Message) -> Message:
+    def _unpacked(self, reply: Message, request: Message) -> Message:
         if reply.has_error():
             return Message(reply.error, reply_to=request)
         try:

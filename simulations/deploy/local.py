@@ -12,8 +12,8 @@ from simulations.config import Experiment
 from simulations.data.prepared import save_shard
 from simulations.deploy import federation, proxy
 from simulations.deploy.engine import SiteEngine
-from simulations.deploy.federation import LOOPBACK, ServerFolder, SiteFolder
-from simulations.deploy.processes import PYTHON, Program, free_port, running
+from simulations.deploy.federation import ServerFolder, SiteFolder
+from simulations.deploy.processes import LOOPBACK, PYTHON, Program, free_port, running
 from simulations.deploy.queries import Timeouts
 from simulations.deploy.server import serving
 from simulations.deploy.site import SHARD
@@ -27,9 +27,9 @@ _NODE_BYTES = 400e6
 
 
 class LocalSites(SiteEngine):
-    """Splits the data as the simulation does, gives each node its part, and scores on the whole.
+    """Splits the data as the simulation does, gives each node its part, and scores centrally.
 
-    The attackers are nodes too, each on its own, unless they `collude` within this process.
+    Each attacker is a separate node too, unless they `collude` within this process.
     """
 
     def __init__(
@@ -57,27 +57,22 @@ class LocalSites(SiteEngine):
         with contextlib.ExitStack() as stack:
             root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.enter_context(no_processes_left())
-            names = [f"client {place}" for place in range(self._nodes)]
+            names = [f"client {i}" for i in range(self._nodes)]
             sites = federation.create(root, f"{LOOPBACK}:{free_port()}", names)
             server = ServerFolder.at(root)
             programs = stack.enter_context(serving(server, logs=logs))
             nodes = [stack.enter_context(self._node(i, s, logs)) for i, s in enumerate(sites)]
-            for node in nodes:  # all at once, before each is waited for
+            for node in nodes:  # on exit, signal them all before waiting for any
                 stack.callback(node.process.terminate)
-
-            def check() -> None:
-                for program in (*programs, *nodes):
-                    program.check()
-
-            with self._attend(folder, server, server.site_keys(), check):
+            with self._connected(folder, server, server.site_keys(), [*programs, *nodes]):
                 yield
 
     def _node(
-        self, place: int, site: SiteFolder, logs: Path
+        self, client: int, site: SiteFolder, logs: Path
     ) -> contextlib.AbstractContextManager[Program]:
         plan, shard, name = self.plan, site.path / f"data{SHARD}", site.path.name
-        honest = place < plan.roster.honest
-        rows = plan.spans[place] if honest else slice(None)
+        honest = client < plan.roster.honest
+        rows = plan.spans[client] if honest else slice(None)
         save_shard(shard, plan.data.x_train[rows], plan.data.y_train[rows])
         command = [
             *(*PYTHON, "-c", "from simulations.cli import main; main()", "deploy", "node"),

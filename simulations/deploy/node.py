@@ -1,4 +1,4 @@
-"""A site's node: Flower's SuperNode as it comes, and this process to answer its messages."""
+"""A site's node: an unmodified Flower SuperNode, whose messages this process answers."""
 
 import contextlib
 import subprocess
@@ -14,9 +14,8 @@ from flwr.app import Message
 
 from fl_robust.errors import InputError
 from simulations.deploy import runtime
-from simulations.deploy.endpoint import Endpoint, new_secret
-from simulations.deploy.federation import LOOPBACK, SiteFolder
-from simulations.deploy.processes import child, find_program, free_port
+from simulations.deploy.federation import Endpoint, SiteFolder, new_secret
+from simulations.deploy.processes import LOOPBACK, child, find_program, free_port
 from strategies.incidents import printable
 
 _RETRY_SECONDS = 10
@@ -26,18 +25,18 @@ def serve(
     folder: SiteFolder, answer: Callable[[Message], Message], say: Callable[[str], None]
 ) -> None:
     """Take part until interrupted or refused. A server that is down or restarted is waited for."""
-    known = False
+    has_joined = False
     with folder.only_one("node"):
         say(f"Connecting to {folder.address}.")
         while True:
             with _supernode(folder, say) as (endpoint, log):
-                _work(endpoint, log, answer)
+                runtime.host_client_app(endpoint, answer, log.wait_for_message)
             if log.joined.is_set():
-                known = True
+                has_joined = True
                 say("The connection has ended. Connecting again.")
                 continue
-            error, lasting = _failure(folder, " ".join(log.last))
-            if lasting or not known:
+            error, permanent = _failure(folder, " ".join(log.last))
+            if permanent or not has_joined:
                 raise error
             say(f"{error} Trying again in {_RETRY_SECONDS} s.")
             time.sleep(_RETRY_SECONDS)
@@ -47,9 +46,17 @@ class _Log:
     """Follows a SuperNode's output, which tells at once when there is a message to answer."""
 
     def __init__(self, output: IO[bytes], say: Callable[[str], None]) -> None:
-        self.joined, self.news, self.ended = (threading.Event() for _ in range(3))
+        self.joined, self._news, self._ended = (threading.Event() for _ in range(3))
         self.last: deque[str] = deque(maxlen=12)
         threading.Thread(target=self._follow, args=(output, say), daemon=True).start()
+
+    def wait_for_message(self) -> bool:
+        """Return True when the SuperNode has received a message, and False once it has ended."""
+        # Without a time limit, Python misses a Ctrl-C that the system hands to another thread.
+        while not self._news.wait(1):
+            pass
+        self._news.clear()
+        return not self._ended.is_set()
 
     def _follow(self, output: IO[bytes], say: Callable[[str], None]) -> None:
         with output:
@@ -59,11 +66,11 @@ class _Log:
                     self.joined.set()
                     say("Connected. Waiting for a run.")
                 elif runtime.RECEIVED in line:
-                    self.news.set()
+                    self._news.set()
                 elif "WARNING" in line and "EXPERIMENTAL" not in line:
                     say(printable(line.partition(":")[2]))
-        self.ended.set()
-        self.news.set()
+        self._ended.set()
+        self._news.set()
 
 
 @contextlib.contextmanager
@@ -84,26 +91,13 @@ def _supernode(folder: SiteFolder, say: Callable[[str], None]) -> Iterator[tuple
             yield endpoint, _Log(process.stdout, say)
 
 
-def _work(endpoint: Endpoint, log: _Log, answer: Callable[[Message], Message]) -> None:
-    """Answer messages until the SuperNode ends or fails."""
-    with contextlib.closing(runtime.Worker(endpoint)) as worker:
-        while not log.ended.is_set():
-            # Without a time limit, Python misses a Ctrl-C that the system hands to another thread.
-            if log.news.wait(1) and not log.ended.is_set():
-                log.news.clear()
-                try:
-                    worker.answer(answer)
-                except ConnectionError:
-                    return
-
-
 def _failure(folder: SiteFolder, words: str) -> tuple[Exception, bool]:
-    """Return why a SuperNode has not joined, and whether that will last.
+    """Return why a SuperNode has not joined, and whether the cause is permanent.
 
-    Only what comes from the federation's own server counts as lasting. Anybody on the network can
-    show a false certificate, and must not be able to end a node that way.
+    Only a refusal by the federation's own server is permanent. Anybody on the network can show a
+    false certificate, and must not be able to stop a node that way.
     """
-    lasting = True
+    permanent = True
     if runtime.REFUSED not in words:
         if not (cause := runtime.clock_fault(folder)):
             return ChildProcessError(f"The SuperNode ended: {printable(words, 600)}"), False
@@ -111,8 +105,8 @@ def _failure(folder: SiteFolder, words: str) -> tuple[Exception, bool]:
         cause = "it does not know this site's key. It learns of a new site when it is restarted"
     elif "certificate has expired" in words or "certificate is not yet valid" in words:
         cause = "by this host's clock, its certificate is not valid now. Check the date"
-    elif "CERTIFICATE_VERIFY_FAILED" in words:
-        cause, lasting = "its certificate is not this federation's, or not for this address", False
     else:
-        cause, lasting = printable(words.partition(runtime.REFUSED)[2]), False
-    return InputError(f"Cannot join the server at {folder.address}: {cause}."), lasting
+        cause, permanent = printable(words.partition(runtime.REFUSED)[2]), False
+        if "CERTIFICATE_VERIFY_FAILED" in words:
+            cause = "its certificate is not this federation's, or not for this address"
+    return InputError(f"Cannot join the server at {folder.address}: {cause}."), permanent

@@ -17,11 +17,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from fl_robust.errors import InputError
-from simulations.deploy.federation import LOOPBACK
+
+LOOPBACK = "127.0.0.1"
 
 PYTHON = (sys.executable, "-P")
-"""With -P, a clients.py in the working folder hides nothing."""
+"""With -P, a clients.py in the working folder does not shadow our package."""
 
+_START_SECONDS = 300
 _PR_SET_PDEATHSIG = 1
 
 
@@ -45,7 +47,7 @@ def listening(host: str, port: int) -> bool:
 
 @dataclass
 class Program:
-    """A running child."""
+    """A child process, with its name for messages and its log file."""
 
     name: str
     process: subprocess.Popen[bytes]
@@ -59,8 +61,8 @@ class Program:
                 "\n".join([f"{self.name} ended with status {self.process.returncode}.", *words])
             )
 
-    def wait_until(self, ready: Callable[[], bool], seconds: float = 300) -> None:
-        deadline = time.monotonic() + seconds
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _START_SECONDS
         while not ready():
             self.check()
             if time.monotonic() > deadline:
@@ -80,7 +82,7 @@ def running(name: str, command: Sequence[Any], log: Path, **env: str) -> Iterato
 def child(
     command: Sequence[Any], output: IO[bytes] | int, **env: str
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a command in a session of its own, so that Ctrl-C reaches only us, who end it."""
+    """Run a command in its own session, so that Ctrl-C reaches only this process, its parent."""
     process = subprocess.Popen(
         [str(word) for word in command],
         stdin=subprocess.DEVNULL,

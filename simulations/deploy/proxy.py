@@ -1,4 +1,4 @@
-"""The only way in to the SuperLink: HAProxy, which passes what a node needs and nothing else."""
+"""HAProxy, the only way in to the SuperLink. It forwards only the requests that nodes need."""
 
 import contextlib
 import ipaddress
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fl_robust.errors import InputError
-from simulations.deploy.federation import LOOPBACK, ServerFolder, split_address
-from simulations.deploy.processes import Program, find_program, listening, running
+from simulations.deploy.federation import ServerFolder, split_address
+from simulations.deploy.processes import LOOPBACK, Program, find_program, listening, running
 
 PIECE_BYTES = 4 * 2**20
 """Messages travel in pieces of this size, one to a request."""
@@ -62,7 +62,7 @@ def find_haproxy() -> str:
 
 
 def listen_address(address: str, listen: str | None) -> tuple[str, int]:
-    """Return where to listen: by default on the address's port, and on loopback if it is there."""
+    """Return where to listen: by default all interfaces, unless `address` is on loopback."""
     if listen:
         host, _, port = listen.rpartition(":")
         if not (port.isdecimal() and 0 < int(port) < 65536):
@@ -76,7 +76,7 @@ def listen_address(address: str, listen: str | None) -> tuple[str, int]:
 
 
 def check_free(host: str, port: int) -> None:
-    """HAProxy would share a port with another HAProxy, and each would get half the nodes."""
+    """Refuse a port that is in use. Two HAProxies would share it, and split the nodes."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
@@ -88,7 +88,7 @@ def check_free(host: str, port: int) -> None:
 
 @contextlib.contextmanager
 def serving(folder: ServerFolder, host: str, port: int, link: int, logs: Path) -> Iterator[Program]:
-    """Serve the sites on `host` and `port`, before the SuperLink on the loopback port `link`."""
+    """Listen on `host` and `port`, and forward to the SuperLink on the loopback port `link`."""
     per_host = 32 + 8 * len(folder.site_keys())
     config = folder.path / "haproxy.cfg"
     config.write_text(
@@ -109,6 +109,6 @@ def serving(folder: ServerFolder, host: str, port: int, link: int, logs: Path) -
         PROXY_CERTIFICATE=str(folder.certificate),
         PROXY_AUTHORITY=str(folder.authority),
     ) as program:
-        near = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-        program.wait_until(lambda: listening(near, port))
+        reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+        program.wait_until(lambda: listening(reachable, port))
         yield program

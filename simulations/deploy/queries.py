@@ -1,8 +1,8 @@
-"""What the server asks of the sites besides training: to connect, their data's form, and scores."""
+"""What the server asks of the sites besides training: to describe and load data, and to score."""
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from simulations.data.names import some
 from simulations.data.preprocessing import Preprocessing
 from simulations.deploy import survey
 from simulations.deploy.grid import SiteGrid
+from simulations.deploy.processes import Program
 from simulations.deploy.run_config import PREPARE, SURVEY
 from simulations.experiment.plan import Plan
 from simulations.storage.metrics import Scores
@@ -24,8 +25,8 @@ from strategies.metrics import aggregate_metrics
 from strategies.protocol import Requests
 from strategies.screen import received, records_in
 
-_MOST_DESCRIPTION = 10**6
-"""Characters. What the sites say of their data comes back to them with each request."""
+_MAX_DESCRIPTION = 10**6
+"""The limit in characters on a site's description, since the merged one is in every request."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,15 @@ class SiteQueries:
     grid: SiteGrid
     timeouts: Timeouts
     say: Callable[[str], None]
-    check: Callable[[], None]
-    """Raises if waiting has become pointless."""
+    programs: Sequence[Program]
+    """The servers and nodes that this process started. If one has ended, waiting is pointless."""
 
     def wait_for(self, wanted: int, needed: int) -> None:
         """Wait until `wanted` sites are connected. When time is up, `needed` will do."""
         start, told = time.monotonic(), False
         while len(online := self.grid.online()) < wanted:
-            self.check()
+            for program in self.programs:
+                program.check()
             away = some([name for i, name in enumerate(self.grid.names) if i not in online])
             waited = time.monotonic() - start
             if waited > self.timeouts.sites:
@@ -71,14 +73,14 @@ class SiteQueries:
         """Have each site describe its data, and return one preprocessing for all."""
         contents, faults = self._ask_all(SURVEY)
         reports = {}
-        for place, content in contents.items():
+        for client, content in contents.items():
             try:
                 text = str(content[SURVEY]["json"])
-                if len(text) > _MOST_DESCRIPTION:
+                if len(text) > _MAX_DESCRIPTION:
                     raise ValueError
-                reports[self.grid.names[place]] = Preprocessing.model_validate_json(text)
+                reports[self.grid.names[client]] = Preprocessing.model_validate_json(text)
             except (KeyError, ValueError):
-                faults[place] = "Its description of its data is unreadable, or over 1 MB."
+                faults[client] = "Its description of its data is unreadable, or over 1 MB."
         self._check_ready(faults, spare=0)
         run_config = self.grid.run_config
         merged, notes = survey.merge(reports, run_config.roster.f, run_config.keys["distinct"])
@@ -91,10 +93,10 @@ class SiteQueries:
         contents, faults = self._ask_all(PREPARE)
         self._check_ready(faults, spare)
         rows: dict[int, Any] = {}
-        for place, content in contents.items():
+        for client, content in contents.items():
             with contextlib.suppress(KeyError):
-                rows[place] = content[wire.METRICS]["rows"]
-        return {place: count for place, count in rows.items() if type(count) is int and count > 0}
+                rows[client] = content[wire.METRICS]["rows"]
+        return {client: count for client, count in rows.items() if type(count) is int and count > 0}
 
     def ask(
         self, kind: str, content: RecordDict, timeout: float, report: Report
@@ -113,7 +115,7 @@ class SiteQueries:
         return self.ask(kind, RecordDict(), self.timeouts.sites, note), faults
 
     def _check_ready(self, faults: dict[int, str], spare: int) -> None:
-        lines = [f"{self.grid.names[place]} is not ready. {faults[place]}" for place in faults]
+        lines = [f"{self.grid.names[client]} is not ready. {faults[client]}" for client in faults]
         if len(lines) > spare:
             raise InputError("\n".join([*lines, "Put that right, or choose others with --site."]))
         for line in lines:
@@ -121,7 +123,7 @@ class SiteQueries:
 
 
 class SiteScores:
-    """Scores a model on the sites' own rows: the mean of their scores, less the f at each end."""
+    """Scores a model on the sites' own rows, as the mean of their scores trimmed by f."""
 
     def __init__(self, sites: SiteQueries, plan: Plan) -> None:
         self._sites, self._plan, self._scored = sites, plan, False
@@ -129,7 +131,7 @@ class SiteScores:
         self._names, self.declared = at_a_site.names, at_a_site.declared
 
     def __call__(self, model: Parts, *, final: bool, report: Report = ignore) -> Scores:
-        """A run neither begins nor ends with too few sites that can score its model."""
+        """Return the scores. The first and the final evaluation fail if too few sites answer."""
         sites, roster = self._sites, self._plan.roster
         arrays, config = wire.write(self._plan.layout, model), ConfigRecord({"final": final})
         content = RecordDict({wire.ARRAYS: arrays, wire.CONFIG: config})

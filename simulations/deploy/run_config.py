@@ -1,4 +1,4 @@
-"""What the server tells the sites of a run. It goes with each request, so a node can join late."""
+"""A run's settings for the sites. They go with every request, so that a node can join late."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -19,21 +19,21 @@ from simulations.plugins.imports import OUR_FOLDER, OURS, digest
 from simulations.storage.fingerprints import import_digests
 
 RUN_CONFIG = "fl-robust.run-config"
-"""The key of its record in a request."""
+"""The key of the record that holds the `RunConfig` in a request."""
 
 SITE_DATA = "fl-robust.data"
-"""The key of the record in which each reply names the data that it came from."""
+"""The key of the record that holds the fingerprint of the site's data in a reply."""
 
 SURVEY, PREPARE = "query.survey", "query.prepare"
 """Message types: describe your data, and get ready to train."""
 
 
 class Refusal(InputError):
-    """Why a site cannot take part, in words that quote none of its data. The server is told."""
+    """Why a site cannot take part. The server is told, so the message must quote no data."""
 
 
 class RunConfig(BaseModel):
-    """It holds no code, no path on the server, and not the server's seed."""
+    """What the sites are told: no code, no path on the server, and not the server's seed."""
 
     version: str
     keys: dict[str, Any]
@@ -41,11 +41,11 @@ class RunConfig(BaseModel):
     preprocessing: Preprocessing | None = None
     constants: dict[str, list[float]] = {}
     imports: dict[str, dict[str, str]] = {}
-    """By the digest of each Python file that a site runs, those of the modules that it imports."""
+    """The digests of the modules that each Python file imports, by the digest of that file."""
 
     @classmethod
     def of(cls, experiment: Experiment, roster: Roster, plan: Plan | None = None) -> "RunConfig":
-        """Without a `plan`, it is enough only for a site to describe its data."""
+        """Build the settings. Without a `plan`, they only let a site describe its data."""
         imports = {}
 
         def by_digest(file: Path) -> str:

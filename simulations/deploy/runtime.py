@@ -1,7 +1,7 @@
-"""Flower's private clients of its Control and Runtime APIs, with which we host its two apps.
+"""Hosting the ServerApp and the ClientApp through Flower's private Control and Runtime clients.
 
-Under `--isolation process` a SuperLink or SuperNode starts no app, and hands its tasks to a process
-that asks. Flower's own such process starts a new Python for each message. Ours stays.
+Under `--isolation process` a SuperLink or SuperNode starts no app, and another process fetches its
+tasks. Flower's own starts a new Python for each message, whereas ours answers them all itself.
 """
 
 import contextlib
@@ -30,8 +30,8 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.runtime import run_clientapp
 
-from simulations.deploy.endpoint import Endpoint
-from simulations.deploy.federation import LOOPBACK, SiteFolder
+from simulations.deploy.federation import Endpoint, SiteFolder
+from simulations.deploy.processes import LOOPBACK
 
 JOINED, RECEIVED = "SuperNode ID:", "Received successfully"
 REFUSED = f"Exit Code: {ExitCode.SUPERNODE_CONNECTION_ERROR}"
@@ -57,9 +57,9 @@ def register(endpoint: Endpoint, keys: Iterable[bytes]) -> None:
 
 
 def clock_fault(site: SiteFolder) -> str | None:
-    """Say how this host's clock is off, if by more than the server takes in a node's requests.
+    """Say how this host's clock is off, if it is by more than the server tolerates.
 
-    A SuperNode that is refused for it logs no more than a graceful end. So we ask for the date.
+    A SuperNode that is refused for this logs only a graceful exit, so we ask the server's time.
     """
     trust = ssl.create_default_context(cafile=site.authority)
     try:
@@ -99,28 +99,21 @@ def hosted_run(endpoint: Endpoint) -> Iterator[Grid]:
         raise ConnectionError(f"The server stopped answering ({error}). Start it again.") from None
 
 
-class Worker:
-    """Answers the messages that one SuperNode receives, in this process."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._source, self._token = _task_source(endpoint), _Token()
-        self._client = _client(RuntimeHttpClient, endpoint, self._token)
-
-    def close(self) -> None:
-        self._source.close()
-        self._client.close()
-
-    def answer(self, handle: Callable[[Message], Message]) -> bool:
-        """Answer one message, and tell whether there was any."""
-        try:
-            self._token.value = _acquire(self._source, TaskType.CLIENT_APP)
-            if self._token.value:
-                with _task(self._client):
-                    message, context, _, _ = run_clientapp.pull_task_input(self._client)
-                    run_clientapp.push_message(self._client, handle(message), context)
-        except Exception as error:
-            raise ConnectionError(f"The SuperNode stopped answering ({error}).") from error
-        return bool(self._token.value)
+def host_client_app(
+    endpoint: Endpoint, answer: Callable[[Message], Message], wait_for_message: Callable[[], bool]
+) -> None:
+    """Answer a SuperNode's messages, until it fails or `wait_for_message` returns False."""
+    token = _Token()
+    with _task_source(endpoint) as source, _client(RuntimeHttpClient, endpoint, token) as client:
+        while wait_for_message():
+            try:
+                token.value = _acquire(source, TaskType.CLIENT_APP)
+                if token.value:
+                    with _task(client):
+                        message, context, _, _ = run_clientapp.pull_task_input(client)
+                        run_clientapp.push_message(client, answer(message), context)
+            except Exception:  # the caller starts a new SuperNode
+                return
 
 
 class _Token:
@@ -143,7 +136,7 @@ def _client(kind: Any, endpoint: Endpoint, *interceptors: Any) -> Any:
 
 
 def _briefly_retrying() -> RetryInvoker:
-    """An idle connection may close just as it is reused. Flower's own policy retries for ever."""
+    """Retry briefly, as an idle connection may close when reused. Flower would retry for ever."""
     return RetryInvoker(lambda: constant(0.1), httpx.TransportError, max_tries=3, max_time=None)
 
 

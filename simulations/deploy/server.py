@@ -1,4 +1,4 @@
-"""The server's side: the SuperLink on loopback, and the proxy before it."""
+"""The server's side: the SuperLink on loopback, and the proxy in front of it."""
 
 import contextlib
 import json
@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from simulations.deploy import proxy
-from simulations.deploy.endpoint import PORT, SECRET, Endpoint, new_secret
-from simulations.deploy.federation import LOOPBACK, ServerFolder
-from simulations.deploy.processes import PYTHON, Program, free_port, listening, running
+from simulations.deploy.federation import PORT, SECRET, Endpoint, ServerFolder, new_secret
+from simulations.deploy.processes import LOOPBACK, PYTHON, Program, free_port, listening, running
 from simulations.deploy.runtime import register
 from simulations.storage.files import write_text
 
@@ -34,12 +33,12 @@ def serving(
         haproxy = stack.enter_context(proxy.serving(folder, host, port, endpoint.port, logs))
         write_text(folder.path / PORT, json.dumps(endpoint.port))
         stack.callback((folder.path / PORT).unlink, missing_ok=True)
-        stack.callback(link.process.kill)  # it keeps nothing, and would wait out the held polls
+        stack.callback(link.process.kill)  # it has no state, and SIGTERM would wait for open polls
         yield [link, haproxy]
 
 
 def watch(programs: list[Program]) -> None:
-    """Return only by raising, when one of `programs` has ended."""
+    """Block until one of `programs` ends, and then raise."""
     while True:
         for program in programs:
             program.check()

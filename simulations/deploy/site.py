@@ -1,4 +1,4 @@
-"""What a site does with a request: read its own data, and be the experiment's client."""
+"""What a site does with a request: load its own data, and train or score as a client."""
 
 import re
 import tempfile
@@ -36,12 +36,12 @@ SHARD = ".safetensors"
 
 @dataclass
 class Site:
-    """One site's part in whichever run its server holds.
+    """Answers the server's requests at one site, for whichever run is under way.
 
     Attributes:
-        keys: Its own values of `SITE_KEYS`. With an `attack` it is Byzantine, and on its own.
+        keys: Its own values of `SITE_KEYS`. With an `attack` it is a lone Byzantine client.
         code: The user's Python files that it is willing to run.
-        say: Takes lines for its operator, who alone sees what is wrong with its data.
+        say: Prints for the site's operator. Errors in the data are shown in full only here.
     """
 
     keys: Mapping[str, Any]
@@ -76,7 +76,7 @@ class Site:
             reason = str(error)
         except Exception as error:
             self.say(f"Error: {error if isinstance(error, InputError) else repr(error)}")
-            # Other messages may quote a cell.
+            # An error may quote the data, so the server learns only its type or a missing column.
             column = re.search(
                 r"(?:has no|Unknown \w+) column ('[^']*')(?:, which the model|\.)", str(error)
             )
@@ -88,7 +88,8 @@ class Site:
         text, metadata = str(message.content.pop(RUN_CONFIG)["json"]), message.metadata
         if metadata.message_type == SURVEY:
             experiment = RunConfig.model_validate_json(text).experiment(self.code)
-            report = survey.describe(self._reading(experiment), partitions.site_column(experiment))
+            site_column = partitions.site_column(experiment)
+            report = survey.describe(self._with_own_keys(experiment), without=site_column)
             return RecordDict({SURVEY: ConfigRecord({"json": report.model_dump_json()})})
         key = (metadata.run_id, metadata.group_id, text)
         if self._run is None or self._run.key != key:
@@ -100,11 +101,11 @@ class Site:
         return answer
 
     def _join(self, config: RunConfig, key: tuple[int, str, str]) -> "_JoinedRun":
-        experiment, roster, place = config.experiment(self.code), config.roster, int(key[1])
+        experiment, roster, number = config.experiment(self.code), config.roster, int(key[1])
         data = self._load(experiment, config)
         device = building.choose_device(self.keys.get("device", "auto"))
         plan = Plan(experiment, roster, data, [slice(0, len(data.x_train))], device)
-        own = plan.honest_client(place, data.x_train, data.y_train)
+        own = plan.honest_client(number, data.x_train, data.y_train)
         try:
             plan.adopt_constants(config.constants, "the server's")
         except InputError as error:
@@ -119,10 +120,10 @@ class Site:
             )
         for note in data.notes:
             self.say(printable(note))
-        self.say(f"Training on {len(data.x_train):,} rows, as client {place} of {roster.clients}.")
-        return _JoinedRun(key, plan, client, place)
+        self.say(f"Training on {len(data.x_train):,} rows, as client {number} of {roster.clients}.")
+        return _JoinedRun(key, plan, client, number)
 
-    def _reading(self, experiment: Experiment, **more: str) -> Experiment:
+    def _with_own_keys(self, experiment: Experiment, **more: str) -> Experiment:
         return Experiment.of(experiment.values() | {**self.keys, "partition": "iid", **more})
 
     def _load(self, experiment: Experiment, run_config: RunConfig) -> Data:
@@ -133,17 +134,17 @@ class Site:
             file = Path(folder) / "preprocessing.json"
             file.write_text(run_config.preprocessing.model_dump_json(), "utf-8")
             shared = set(CELL_KEYS) - self.keys.keys()  # the server's may be meant for other sites
-            return load_data(self._reading(experiment, preprocessing=str(file)), shared)
+            return load_data(self._with_own_keys(experiment, preprocessing=str(file)), shared)
 
 
 class _JoinedRun:
-    """A site in one run. Its momentum stays in this process."""
+    """A site's state in one run, such as its momentum."""
 
-    def __init__(self, key: tuple[int, str, str], plan: Plan, client: Client, place: int) -> None:
+    def __init__(self, key: tuple[int, str, str], plan: Plan, client: Client, number: int) -> None:
         self.key, self._plan, self._evaluate = key, plan, Evaluator(plan)
         self.fingerprint = plan.data.fingerprint
         self._app = client_app(plan, lambda _: client)
-        self._context = node_context(place, plan.roster.clients)
+        self._context = node_context(number, plan.roster.clients)
 
     def answer(self, message: Message) -> RecordDict | Error:
         kind = message.metadata.message_type

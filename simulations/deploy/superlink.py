@@ -1,10 +1,10 @@
-"""Flower's SuperLink, with a check on the three requests in which it takes a node at its word.
+"""Flower's SuperLink, with checks on three requests in which it would trust the node.
 
-As it comes, it lets a node post requests to other nodes and to the server, reply under any id, and
-store any amount. These things lie in a request's body, where a proxy does not look. Here a node may
-announce one reply to the request that it last fetched, in its own name, of about that size.
+Unmodified, it lets a node post requests to other nodes and to the server, reply under any id, and
+store any amount. The proxy cannot prevent this, as it does not read a request's body. Here a node
+may send one reply to the request that it last fetched, in its own name and of about that size.
 
-A node's poll is also held until there is a request for it, which spares the SuperNode its
+A node's poll is also held open until there is a request for it, which avoids the SuperNode's
 three-second sleep. This module wraps private functions of Flower's, and takes its command line.
 """
 
@@ -42,7 +42,7 @@ class _NodeState:
 
 
 class Gate:
-    """Stands in for the SuperLink's handlers, which it calls for what it lets through."""
+    """Replaces four of the SuperLink's handlers, and passes valid requests on to them."""
 
     def __init__(self) -> None:
         self._nodes: dict[int, _NodeState] = defaultdict(_NodeState)
@@ -55,7 +55,7 @@ class Gate:
         fleet.pull_messages, fleet.push_messages = self.pull, self.push
 
     def activate(self, request: Any, state: Any) -> Any:
-        """Let a node that was killed come back at once, and not when its heartbeat lapses."""
+        """Let a node that was killed reconnect at once, and not only when its heartbeat lapses."""
         if (node := state.get_node_id_by_public_key(request.public_key)) is not None:
             state.deactivate_node(node)
             with self._news:
