@@ -148,6 +148,15 @@ class Scaling(_Record):
         result = torch.from_numpy(values).to(dtype)
         return result if x.dtype == np.uint8 else _finite(result)
 
+    def fault(self) -> str | None:
+        """Say how the fields contradict each other, as they may in an edited or forged record."""
+        channels = self.shape[0] if self.shape else 1
+        if self.keep == () or not all(0 <= i < channels for i in self.keep or ()):
+            return "keep does not fit the shape"
+        if {len(self.mean), len(self.std)} - {1, len(self.keep) if self.keep else channels}:
+            return "mean and std do not fit the shape"
+        return None
+
     def _check_shape(self, x: np.ndarray) -> None:
         if x.shape[1:] != self.shape:
             raise InputError(
@@ -165,6 +174,11 @@ class Input(Scaling):
     def apply(self, x: np.ndarray, dtype: torch.dtype) -> Tensor:
         self._check_shape(x)
         return super().apply(x, dtype) if self.dtype is None else _exactly(x, self.dtype)
+
+    def fault(self) -> str | None:
+        if self.keep is not None or self.indices or min(self.shape, default=1) < 1:
+            return "an input has keep or indices, or no values"
+        return super().fault()
 
 
 def _exactly(x: np.ndarray, dtype: str) -> Tensor:
@@ -192,6 +206,11 @@ class Preprocessing(_Record):
         if [self.columns, self.scaling, self.inputs].count(None) != 2:
             raise ValueError("it needs either columns or scaling, or inputs for a dict of tensors")
         return self
+
+    def scaling_fault(self) -> str | None:
+        """Say what is wrong with the scaling of an array or of any of a dict's inputs."""
+        scalings = [self.scaling] if self.scaling else (self.inputs or {}).values()
+        return next(filter(None, (own.fault() for own in scalings)), None)
 
     @property
     def width(self) -> int:
@@ -249,19 +268,7 @@ def _inconsistency(fitted: Preprocessing) -> str | None:
         return "it needs two or more classes, each listed once"
     if not 0 < fitted.width < 2**40 or (scaling and min(scaling.shape, default=0) < 1):
         return "its samples have no values, or too many"
-    for own in (fitted.inputs or {}).values():
-        if own.keep is not None or min(own.shape, default=1) < 1:
-            return "an input has keep, or no values"
-        if {len(own.mean), len(own.std)} - {1, *own.shape[:1]}:
-            return "an input's mean and std do not fit its shape"
-    if scaling is None:
-        return None
-    if scaling.keep == () or not all(0 <= i < scaling.shape[0] for i in scaling.keep or ()):
-        return "keep does not fit the shape"
-    width = len(scaling.keep) if scaling.keep else scaling.shape[0]
-    if {len(scaling.mean), len(scaling.std)} - {1, width}:
-        return "mean and std do not fit the shape"
-    return None
+    return fitted.scaling_fault()
 
 
 def class_names(y: np.ndarray, settings: DataSettings) -> tuple[str, ...] | None:

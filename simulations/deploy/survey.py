@@ -94,10 +94,8 @@ def _agree(said: Mapping[str, str], what: str, fix: str) -> None:
 def _form(report: Preprocessing) -> str:
     """Describe a site's samples, in words that must be the same at every site."""
     inputs, scaling = report.inputs or {}, report.scaling
-    for own in [scaling] if scaling else inputs.values():
-        widths = {1, len(own.keep)} if own.keep else {1, *own.shape[:1]}
-        if {len(own.mean), len(own.std)} - widths or (inputs and own.keep is not None):
-            return "samples that their statistics do not fit"
+    if fault := report.scaling_fault():
+        return f"samples that their statistics do not fit ({fault})"
     if inputs:
         return ", ".join(f"{k} ({v.dtype or 'float'}, shape {v.shape})" for k, v in inputs.items())
     if scaling is None:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fl_robust import InputError
-from simulations.data.preprocessing import Column, Preprocessing, Scaling, Target
+from simulations.data.preprocessing import Column, Input, Preprocessing, Scaling, Target
 from simulations.deploy.survey import merge
 
 
@@ -74,3 +74,13 @@ def test_a_column_that_names_the_site_is_pointed_out():
     reports = {site: report(age(), Column(name="place", categories=(site,))) for site in "abc"}
     (note,) = merge(reports, f=1)[1]
     assert note.startswith("place: one value a site")
+
+
+@pytest.mark.parametrize("lie", [{"indices": True}, {"keep": (0,)}, {"mean": (0.0, 0.0, 0.0)}])
+def test_one_site_cannot_change_how_the_others_read_an_input(lie):
+    def site(**fields):
+        inputs = {"age": Input(shape=(2,), **fields)}
+        return Preprocessing(target=Target(classes=("no", "yes")), inputs=inputs)
+
+    with pytest.raises(InputError, match="At a, its data holds samples that their statistics"):
+        merge({"a": site(**lie), "b": site(), "c": site()}, f=1)
