@@ -73,9 +73,17 @@ class ByzantineClient:
         if own is not None and self.attack.poisons:
             if not classes and (self.attack.flips_labels or not own.y.is_floating_point()):
                 classes = int(own.y.max()) + 1
-            # Copies, since an attack may write to them, and other clients may share the rows.
-            x: Any = own.x if self.attack.flips_labels else as_given(own.x.clone())
-            self._own = own.with_rows(*self.attack.poison(x, own.y.clone(), classes))
+            self._own = own.with_rows(*self._poisoned(own, classes))
+
+    def _poisoned(self, own: HonestClient, classes: int | None) -> tuple[Any, Tensor]:
+        # Copies, since an attack may write to them, and other clients may share the rows.
+        x: Any = own.x if self.attack.flips_labels else as_given(own.x.clone())
+        rows, name = self.attack.poison(x, own.y.clone(), classes), self.attack.name
+        if not (isinstance(rows, tuple) and len(rows) == 2 and isinstance(rows[1], Tensor)):
+            raise InputError(f"The poison method of {name} must return two tensors: x, y.")
+        if classes and ((rows[1] < 0) | (rows[1] >= classes)).any():
+            raise InputError(f"{name} made labels outside the classes 0 to {classes - 1}.")
+        return rows
 
     @staticmethod
     def class_for(name: str) -> type["ByzantineClient"]:

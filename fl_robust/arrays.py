@@ -60,6 +60,15 @@ def copy_like(x: Tensor, values: Any, name: str, shape: tuple[int, ...]) -> Tens
     return tensor.detach().to(x, copy=True)
 
 
+def returned_tensor(name: str, result: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    """Return what the user's function `name` gave, on the device of x, if it has such a shape."""
+    if result is None or tuple(np.shape(result)) not in shapes:
+        got = None if result is None else f"shape {tuple(np.shape(result))}"
+        wanted = " or ".join(str(tuple(shape)) for shape in shapes)
+        raise InputError(f"{name} returned {got}. It must return shape {wanted}.")
+    return torch.as_tensor(result, device=x.device).detach()
+
+
 def as_tensor(updates: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """View an array, a tensor or a list of vectors as a tensor. Also return the way back."""
     if isinstance(updates, Tensor):

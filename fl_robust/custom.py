@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_robust.arrays import Floats
+from fl_robust.arrays import Floats, returned_tensor
 from fl_robust.attacks.base import ATTACKS, Attack, View
+from fl_robust.credit import infer_weights
 from fl_robust.errors import InputError
 from fl_robust.rows import Aggregate, Rows
 from fl_robust.rules.scalarization import LinearScalarization
 from fl_robust.spec import Registry
-from fl_robust.stages import NEEDS, PRE_AGGREGATORS, RULES, Context, Rule, named
+from fl_robust.stages import NEEDS, PRE_AGGREGATORS, RULES, Context, Rule, checked_state, named
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A rule or criterion asks for these by naming them as parameters without a default.
+# A function asks for these by naming them as parameters without a default.
 _CONTEXT = (*NEEDS, "state", "ids", "generator")
-_FIT = 1e-5  # the relative error within which a result counts as a weighted sum of the rows
 
 
 def register_rule(
@@ -55,11 +55,11 @@ def register_rule(
             if isinstance(result, tuple) and hasattr(result, "indices"):
                 raise InputError(f"{self.name} returned torch's (values, indices). Return .values.")
             value, weights = result if isinstance(result, tuple) else (result, None)
-            value = self.shaped(value, x, x.shape[1:]).to(x.dtype, copy=True)
+            value = returned_tensor(self.name, value, x, x.shape[1:]).to(x.dtype, copy=True)
             if weights is not None:
                 return Aggregate(value, rows.traced(self.per_row(weights, x)))
             del x, result
-            weights = rows.traced(_infer_weights(rows, value)) if context.weights else None
+            weights = rows.traced(infer_weights(rows, value)) if context.weights else None
             return Aggregate(value, weights)
 
     return _decorator(RULES, name, FunctionRule)
@@ -97,14 +97,16 @@ def register_attack(name: str, *, omniscient: bool = True) -> Callable[[F], F]:
     """Name `function(honest, f, **options)` as an attack. It gets its own copy of the tensor.
 
     It returns a (d,) vector for all f attackers to send, or an (f, d) matrix. Without
-    `omniscient`, `honest` holds the attacker's own update alone.
+    `omniscient`, `honest` holds the attacker's own update alone. It may ask for the same
+    parameters as a rule.
     """
 
     class FunctionAttack(_UserFunction, Attack):
         def forge(self, view: View) -> Tensor:
-            x, d = view.honest.x, view.honest.d
-            result = self.call(x.clone(), view.count)
-            return self.shaped(result, x, (d,), (view.count, d)).to(x.dtype)
+            asked = {key: getattr(view, key) for key in self._asked}
+            if "generator" in asked:
+                asked["generator"] = view.generator()
+            return self.call(view.honest.x.clone(), view.count, **asked)
 
     FunctionAttack.omniscient = omniscient
     return _decorator(ATTACKS, name, FunctionAttack)
@@ -141,24 +143,13 @@ class _UserFunction:
                 if key.startswith(prefix)
             }
         result = self.call(x, context.f, **asked)
-        for key, value in asked.get("state", {}).items():
-            if not (isinstance(key, str) and isinstance(value, Tensor)):
-                raise InputError(
-                    f"{self.name} set state[{key!r}] to a {type(value).__name__}. Use strings "
-                    "as keys and tensors as values, such as torch.as_tensor(value)."
-                )
-            context.remember(key, value.detach().clone(memory_format=torch.contiguous_format))
+        for key, value in checked_state(self.name, asked.get("state", {})).items():
+            context.remember(key, value)
         return result
 
-    def shaped(self, result: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
-        if result is None or tuple(np.shape(result)) not in shapes:
-            got = None if result is None else f"shape {tuple(np.shape(result))}"
-            wanted = " or ".join(str(tuple(shape)) for shape in shapes)
-            raise InputError(f"{self.name} returned {got}. It must return shape {wanted}.")
-        return torch.as_tensor(result, device=x.device).detach()
-
     def per_row(self, result: Any, x: Tensor) -> Floats:
-        return self.shaped(result, x, x.shape[:1]).double().numpy(force=True)
+        what = f"{self.name}, for its value per row,"
+        return returned_tensor(what, result, x, x.shape[:1]).double().numpy(force=True)
 
 
 def _decorator(registry: Registry, name: str, base: type) -> Callable[[F], F]:
@@ -169,8 +160,7 @@ def _decorator(registry: Registry, name: str, base: type) -> Callable[[F], F]:
         options = parameters[2:]
         if len(parameters) < 2 or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in options):
             raise InputError(f"{name} must take (x, f), and then only options with names.")
-        filled = _CONTEXT if registry is RULES else ()
-        asked = [p.name for p in options if p.name in filled and p.default is p.empty]
+        asked = [p.name for p in options if p.name in _CONTEXT and p.default is p.empty]
         options = [p for p in options if p.name not in asked]
         if taken := [option.name for option in options if hasattr(base, option.name)]:
             raise InputError(f"{name} cannot have an option named {taken[0]}. Rename it.")
@@ -192,24 +182,3 @@ def _decorator(registry: Registry, name: str, base: type) -> Callable[[F], F]:
         return function
 
     return add
-
-
-def _infer_weights(rows: Rows, value: Tensor) -> Floats:
-    """Express `value` as a weighted sum of rows, or else count where each row is nearest to it."""
-    if (weights := _linear_weights(rows.copy().double(), value.double())) is not None:
-        return weights
-    gaps = rows.copy().sub_(value).abs_().nan_to_num_(torch.inf)
-    nearest = gaps.eq_(gaps.amin(0))
-    return np.array([float(row.mean()) for row in nearest.div_(nearest.sum(0))])
-
-
-def _linear_weights(x: Tensor, value: Tensor) -> Floats | None:
-    """Solve `weights @ x = value`. With few columns that would succeed by chance, so give None."""
-    if x.shape[1] <= 2 * len(x):
-        return None
-    norms = x.nan_to_num_(0.0, 0.0, 0.0).norm(dim=1).clamp_(1e-150, 1e150)
-    x /= norms[:, None]
-    scaled = torch.linalg.pinv(x @ x.T, rtol=1e-12, hermitian=True) @ (x @ value)
-    if not (scaled @ x - value).norm() <= _FIT * value.norm():
-        return None
-    return (scaled / norms).numpy(force=True)

@@ -26,5 +26,6 @@ def describe_error(error: BaseException) -> str:
     """Describe an exception that was caught in a worker, whose traceback the user will not see."""
     if isinstance(error, InputError):
         return str(error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    place = next((f for f in reversed(frames) if "site-packages" not in f.filename), frames[-1])
     return f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"

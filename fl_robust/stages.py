@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -72,6 +72,17 @@ class Stateful:
         """Continue from a `state_dict` made under the same spec, on any device."""
         self._round = int(saved["round"])
         self._state = {key: value.clone() for key, value in saved.items() if key != "round"}
+
+
+def checked_state(name: str, state: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """Return a copy of the state that a user's function left, if a checkpoint can hold it."""
+    for key, value in state.items():
+        if not (isinstance(key, str) and isinstance(value, Tensor)):
+            raise InputError(
+                f"{name} set state[{key!r}] to a {type(value).__name__}. Use strings "
+                "as keys and tensors as values, such as torch.as_tensor(value)."
+            )
+    return {k: v.detach().clone(memory_format=torch.contiguous_format) for k, v in state.items()}
 
 
 class Named:

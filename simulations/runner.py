@@ -130,9 +130,7 @@ class Run:
         strategy = building.build_strategy(
             plan.experiment, plan.roster, plan.layout, plan.device, seed, server
         )
-        stateful: dict[str, Stateful] = {"strategy": strategy}
-        if server:
-            stateful["server"] = server
+        stateful: dict[str, Stateful] = {"server": server} if server else {}
         attackers = plan.attackers(aggregator=strategy.aggregator) if plan.attack else None
         attack = attackers.attack if attackers else None
         with engine.start() as grid:

@@ -265,6 +265,7 @@ class RobustStrategy(FedAvg):
             self._warn("Round %d has only %d replies: its step is cautious", server_round, count)
         if (reference := self.trusted_update()) is not None and not all_finite(reference):
             result.outcome = "overflow"
+            self._warn("Round %d: the reference function returned NaN or infinity", server_round)
             return None
         result.aggregate, result.weights = aggregator.aggregate(
             result.updates,

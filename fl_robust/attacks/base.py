@@ -1,7 +1,6 @@
 """What an attack is, and how a spec becomes one."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fl_robust.aggregator import Aggregator, check_ids, checked_f, make_aggregator
-from fl_robust.arrays import Floats, as_tensor, copy_like, like_input
+from fl_robust.arrays import Floats, as_tensor, copy_like, like_input, returned_tensor
 from fl_robust.errors import InputError
 from fl_robust.geometry import FLOAT32_UNDERFLOW
 from fl_robust.layout import Layout
@@ -21,7 +20,7 @@ from fl_robust.primitives import Matrix, matrix_for
 from fl_robust.rows import equal_weights
 from fl_robust.seeding import stream
 from fl_robust.spec import Registry
-from fl_robust.stages import Named, Stateful
+from fl_robust.stages import Named, Stateful, checked_state
 
 _FEW_ATTACKERS = 10_000  # up to here their rows are not worth a memory check
 
@@ -38,6 +37,7 @@ class View:
     round: int
     ids: Sequence[int] | None  # of the honest rows
     seed: int
+    state: dict[str, Tensor]  # kept for the next round, and checkpointed
     # The rest is None unless the caller passed it. The tensors are copies.
     own: Tensor | None = None  # (count, d): the attackers' updates, trained on the poisoned rows
     layout: Layout | None = None
@@ -79,7 +79,7 @@ class View:
         return self.honest.x[[row % self.honest.n for row in range(self.count)]]
 
 
-class Attack(Named, Stateful, ABC):
+class Attack(Named, Stateful):
     """What Byzantine clients send. `make_attack` gives one its f, seed and target.
 
     An attack may poison its training data (`poison`), craft the updates that it sends (`forge`),
@@ -96,9 +96,14 @@ class Attack(Named, Stateful, ABC):
     aggregator: Aggregator | None = None
     label_entropy: Sequence[float] | None = None  # by client id
 
-    @abstractmethod
     def forge(self, view: View) -> Tensor:
-        """Return a new (d,) vector for all attackers to send, or a (count, d) matrix."""
+        """Return a new (d,) vector for all attackers to send, or a (count, d) matrix.
+
+        An attack that only poisons its data may leave this out, and sends what it trained.
+        """
+        if not self.poisons:
+            raise InputError(f"{self} does nothing. Give its class a forge or a poison method.")
+        return view.own_rows() if view.own is None else view.own
 
     def __call__(self, honest: Any, **known: Any) -> Any:
         """Turn an (n-f, d) array or tensor, or n-f vectors, into (f, d) of the same kind.
@@ -152,7 +157,8 @@ class Attack(Named, Stateful, ABC):
         if count > _FEW_ATTACKERS:
             needed = count * (honest.x[0].nbytes + 64)
             require_memory(needed, f"The rows of {count:,} attackers", "Lower f.")
-        view = View(honest, count, self._round if round is None else round, ids, self.seed)
+        round = self._round if round is None else round
+        view = View(honest, count, round, ids, self.seed, dict(self._state))
         view.layout, view._model, view.attacker_ids = layout, model, attacker_ids
         if attacker_ids is not None:
             check_ids(attacker_ids, count)
@@ -162,9 +168,25 @@ class Attack(Named, Stateful, ABC):
             view.own = copy_like(honest.x, own, "own", (count, honest.d))
         if reference is not None:
             view.reference = copy_like(honest.x, reference, "reference", (honest.d,))
-        rows = self.forge(view) if count else honest.x.new_empty(0, honest.d)
-        self._round = view.round + 1
+        rows = self._checked_rows(view) if count else honest.x.new_empty(0, honest.d)
+        self._round = round + 1
         return like_input(rows, x).expand(count, honest.d)
+
+    def _checked_rows(self, view: View) -> Tensor:
+        """Call `forge`, which may be a user's, and keep the state that it leaves."""
+        x, shapes = view.honest.x, ((view.honest.d,), (view.count, view.honest.d))
+        version = None if x.is_inference() else x._version
+        rows = self.forge(view)
+        if version is not None and x._version != version:
+            raise InputError(f"{self.name} wrote to the honest updates. Use view.honest.x.clone().")
+        if view.state and not self.omniscient:
+            raise InputError(f"{self.name} keeps state, which only an omniscient attack can.")
+        if "round" in view.state:
+            raise InputError(f"{self.name} set state['round'], which is taken. Use another key.")
+        self._state = view.state and checked_state(self.name, view.state)
+        if isinstance(rows, Tensor) and rows.dtype == x.dtype and rows.shape in shapes:
+            return rows
+        return returned_tensor(self.name, rows, x, *shapes).to(x.dtype)
 
     @property
     def poisons(self) -> bool:

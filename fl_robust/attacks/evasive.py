@@ -64,16 +64,13 @@ class _Wrapper(Attack):
         return not self.waits(round) and self._hidden.is_silent(round)
 
     def hidden_rows(self, view: View) -> Tensor:
-        """Return what the hidden attack sends. Its state is kept as this attack's own."""
-        hidden = self._configured()
-        rows = hidden.forge(replace(view, seed=view.seed + 1))
-        self._state = hidden._state
-        return rows
+        """Return what the hidden attack sends. It shares this attack's state."""
+        return self._configured()._checked_rows(replace(view, seed=view.seed + 1))
 
     def _configured(self) -> Attack:
-        """Return a copy of the wrapped attack with this one's f, seed, target and state."""
+        """Return a copy of the wrapped attack with this one's f, seed and target."""
         hidden = copy.copy(self._hidden)
-        for field in ("f", "seed", "aggregator", "label_entropy", "_state"):
+        for field in ("f", "seed", "aggregator", "label_entropy"):
             setattr(hidden, field, getattr(self, field))
         return hidden
 

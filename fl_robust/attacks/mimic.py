@@ -50,10 +50,10 @@ class Mimic(Attack):
         return (ids == (self.target or 0)).astype(float)
 
     def _spread(self, view: View, ids: np.ndarray) -> Floats:
-        scores = self._state["scores"].numpy(force=True) if self._state else np.zeros(0)
+        scores = view.state["scores"].numpy(force=True) if view.state else np.zeros(0)
         scores = np.pad(scores, (0, max(ids.max() + 1 - len(scores), 0)))
-        seen = int(self._state["seen"]) if self._state else 0
+        seen = int(view.state.get("seen", 0))
         if seen < self.warmup:
             scores[ids] += Geometry.screened(view.products(view.mean())).projections()
-            self._state = {"scores": torch.from_numpy(scores), "seen": torch.tensor(seen + 1)}
+            view.state.update(scores=torch.from_numpy(scores), seen=torch.tensor(seen + 1))
         return scores[ids]

@@ -91,6 +91,8 @@ class ClientGrid(LocalGrid):
             context.node_config["num-partitions"] = plan.roster.clients
             if node in momenta:
                 context.state[wire.MOMENTUM] = wire.vector_record(momenta[node])
+                if node >= plan.roster.honest:  # in this thread, as poisoning draws at random
+                    plan.client_at(node)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

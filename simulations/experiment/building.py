@@ -16,7 +16,7 @@ from simulations.data.augment import build_augment
 from simulations.data.dataset import Data
 from simulations.experiment.roster import Roster
 from simulations.models import MODELS, FlatLinear, build_loss, build_model
-from simulations.plugins.loading import load_object, user_code
+from simulations.plugins.loading import load_object, seeded, user_code
 from strategies import RobustFedAvg, RobustSGD, RobustStrategy
 from strategies.reference import TrainFunction
 
@@ -69,14 +69,11 @@ def build_attacker(
     """Build the experiment's Byzantine client. Unless given the real defence, it probes a copy."""
     if "aggregator" not in options:
         options["aggregator"] = make_aggregator(experiment.aggregator, f=roster.f)
-    return ByzantineClient.class_for(parse_spec(experiment.attack)[0].name)(
-        own,
-        experiment.attack,
-        f=roster.attackers,
-        draws=roster.honest,
-        seed=derive_seed(experiment.seed, "attack", own.index if own else "colluders"),
-        **options,
-    )
+    seed = derive_seed(experiment.seed, "attack", own.index if own else "colluders")
+    options |= {"f": roster.attackers, "draws": roster.honest, "seed": seed}
+    build = ByzantineClient.class_for(parse_spec(experiment.attack)[0].name)
+    with seeded(seed, "poison"), user_code("Building the attack"):
+        return build(own, experiment.attack, **options)
 
 
 def build_strategy(
@@ -107,6 +104,12 @@ def build_strategy(
     build = strategy_class(experiment)
     with user_code("Building the strategy"):
         strategy = build(**options)
+    spec = make_aggregator(experiment.aggregator, roster.f).spec
+    if (strategy.f, strategy.seed, strategy.aggregator.spec) != (roster.f, seed, spec):
+        raise InputError(
+            "The strategy ignores the experiment's f, seed or aggregator. Have its constructor "
+            "pass **options on to super().__init__."
+        )
     strategy.quiet = True
     return strategy
 
@@ -121,5 +124,10 @@ def strategy_class(experiment: Experiment) -> Callable[..., RobustStrategy]:
         raise InputError(
             f'Under algorithm = "{experiment.algorithm}", strategy must name a subclass of '
             f"strategies.{base.__name__}, and {experiment.strategy} is none."
+        )
+    if legacy := {"configure_fit", "aggregate_fit"}.intersection(dir(cls)):
+        raise InputError(
+            f"{min(legacy)} belongs to Flower's legacy strategies, and would never be called. "
+            "Override configure_train or aggregate_train."
         )
     return found

@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from clients import Client, make_client_app
 from clients.request import Request, remember
-from fl_robust import wire
+from fl_robust import InputError, wire
 from simulations.experiment.plan import Plan
 from simulations.plugins.loading import seeded
 
@@ -59,4 +59,7 @@ def _through_mods(plan: Plan, message: Message, context: Context, handle: Handle
 
 
 def _call(mod: Any, call_next: Handler, message: Message, context: Context) -> Message:
-    return mod(message, context, call_next)
+    reply = mod(message, context, call_next)
+    if not isinstance(reply, Message):
+        raise InputError(f"A mod returned {type(reply).__name__}. Return the reply, a Message.")
+    return reply

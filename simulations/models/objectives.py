@@ -67,17 +67,17 @@ def build_metrics(settings: DataSettings, data: Data) -> list[tuple[Metric, Scor
         named_after_itself = metric.label == metric.name.replace("_", " ")
         label = f"test {name.replace('_', ' ')}" if named_after_itself else metric.label
         metric = replace(metric, name=f"test_{name}", label=label)
-        found.append((metric, partial(_score, own, data)))
+        found.append((metric, partial(_score, name, own, data)))
     return found
 
 
-def _score(own: Any, data: Data, outputs: Tensor, y: Tensor) -> float:
+def _score(name: str, own: Any, data: Data, outputs: Tensor, y: Tensor) -> float:
     outputs, y = _aligned(outputs.detach().cpu(), y.cpu())
     outputs, y = outputs.clone(memory_format=torch.contiguous_format), y.clone()
     if data.classes is None:
         for values in predicted(outputs, None), y:  # views, scaled in place
             values.mul_(data.target_std).add_(data.target_mean)
-    with user_code("The metric"):
+    with user_code("The metric" if name == "metric" else f"The metric {name}"):
         return float(own(outputs, y))
 
 

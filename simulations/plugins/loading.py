@@ -132,8 +132,11 @@ def call_with(function: Any, offered: Mapping[str, Any], what: str) -> Any:
 
 
 @contextmanager
-def user_code(what: str) -> Iterator[None]:
-    """Turn an exception from the user's code into a short error that names their file and line."""
+def user_code(what: str, *, only_in_files: bool = False) -> Iterator[None]:
+    """Turn an exception from the user's code into a short error that names their file and line.
+
+    With `only_in_files`, one that passed through none of the user's files stays as it is.
+    """
     try:
         yield
     except InputError:
@@ -144,6 +147,8 @@ def user_code(what: str) -> Iterator[None]:
             for frame, line in traceback.walk_tb(error.__traceback__)
             if is_loaded_file(frame.f_globals.get("__name__", ""))
         ]
+        if only_in_files and not places:
+            raise
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{what} failed{places[-1] if places else ''}: {type(error).__name__}: {cause}"

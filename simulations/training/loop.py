@@ -1,5 +1,6 @@
 """The rounds of one run, on any engine: train, record, checkpoint, and resume."""
 
+import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -12,7 +13,9 @@ from torch import Tensor
 from fl_robust import InputError, wire
 from fl_robust.layout import Parts
 from simulations.engines.base import Engine, Evaluate
+from simulations.plugins.loading import seeded, user_code
 from simulations.storage.checkpoint import Checkpoint
+from simulations.storage.fingerprints import registered
 from simulations.storage.metrics import Scores
 from simulations.storage.run_folder import INCIDENTS, METRICS, WEIGHTS, RunFolder
 from simulations.training.hooks import UserHooks
@@ -35,7 +38,7 @@ class Loop:
 
     Args:
         grid: The engine's, behind the adversary and the dropouts.
-        stateful: By name, all that a checkpoint holds beside the model.
+        stateful: By name, all that a checkpoint holds beside the model and the strategy.
     """
 
     def __init__(
@@ -48,10 +51,12 @@ class Loop:
         stateful: Mapping[str, Stateful],
     ) -> None:
         self.engine, self.folder, self.strategy, self.grid = engine, folder, strategy, grid
-        self._evaluate, self._stateful = evaluate, stateful
+        self._evaluate = evaluate
         self._plan, self._experiment = engine.plan, engine.experiment
         self._hooks = UserHooks(strategy, self._plan) if self._experiment.strategy else strategy
+        self._stateful = {"strategy": self._hooks, **stateful}
         self.round = 0
+        self._has_plug_ins = bool(self._experiment.plugins or registered(self._experiment))
         self._seconds = 0.0  # of all rounds so far, without evaluations and checkpoints
         self._window, self._total = Tally(), Tally()
         self._arrays: ArrayRecord
@@ -124,9 +129,18 @@ class Loop:
                 return "stopped"
             if scores is not None:
                 self._record(scores)
-            if not self.train_round(weights=weights):
-                return "diverged"
+            with self._plug_ins():
+                if not self.train_round(weights=weights):
+                    return "diverged"
         return "completed"
+
+    def _plug_ins(self) -> contextlib.AbstractContextManager[object]:
+        """Seed the global generators for a user's rule or attack, and shorten its errors."""
+        stack = contextlib.ExitStack()
+        if self._has_plug_ins:
+            stack.enter_context(seeded(self._experiment.seed, "round", self.round))
+            stack.enter_context(user_code(f"Round {self.round + 1}", only_in_files=True))
+        return stack
 
     def _goes_on(self, on_round: OnRound | None, scores: Scores | None) -> bool:
         if on_round is not None:
@@ -176,8 +190,6 @@ class Loop:
         groups: dict[str, Any] = {name: part.state_dict() for name, part in self._stateful.items()}
         groups["model"] = dict(enumerate(self.model))
         tensors = {f"{name}.{k}": v for name, group in groups.items() for k, v in group.items()}
-        if odd := [key for key, value in tensors.items() if not isinstance(value, Tensor)]:
-            raise InputError(f"Cannot checkpoint {odd[0]}: a state_dict may hold only tensors.")
         state = {"round": self.round, "seconds": self._seconds, "constants": self._plan.constants}
         tallies = {"window": asdict(self._window), "total": asdict(self._total)}
         self.folder.save_checkpoint(Checkpoint(tensors, state | tallies))

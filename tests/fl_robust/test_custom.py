@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -117,3 +119,17 @@ def test_the_built_in_rules_but_the_mean_make_the_claim(rule):
     assert make_aggregator(f"arc+nnm+bucketing+clipping(1)+{rule}", 1).guaranteed(14) == (
         rule != "mean"
     )
+
+
+@pytest.mark.parametrize("attack", ["sf", "ipm(epsilon=10)", "alie", "mimic", "mirror", "foe"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kept", [8, 10])
+def test_weights_are_inferred_where_attackers_combine_honest_rows(attack, dtype, kept):
+    name = f"first_{kept}_{re.sub('[^a-z0-9]', '', attack + str(dtype))}"
+    fl_robust.register_rule(name)(lambda x, f: x[:kept].mean(0))
+    honest = torch.randn(8, 200, dtype=dtype, generator=torch.Generator().manual_seed(0)) + 1
+    x = torch.cat([honest, fl_robust.make_attack(attack, f=2)(honest)])
+    weights = fl_robust.make_aggregator(name, f=2).aggregate(x).weights
+    assert weights @ x.numpy() == pytest.approx(x[:kept].mean(0).numpy(), abs=1e-4)
+    if kept == 10 or attack != "mimic":  # a copy shares the weight of its original
+        assert weights == pytest.approx([1 / kept] * kept + [0] * (10 - kept), abs=1e-4)
