@@ -219,7 +219,8 @@ def main():
     for name in options.cases:
         keys, peer = CASES[name]
         with tempfile.TemporaryDirectory() as folder:
-            place = {"data_dir": options.data_dir, "device": options.device}
+            data_dir = options.data_dir if keys["data"] == "mnist" else None
+            place = {"data_dir": data_dir, "device": options.device}
             run = Run.of(Experiment.of(keys | place), Path(folder))
             mine, theirs = ours(run), peer(run)
         who = "Flower" if peer is flower else "ByzFL"

@@ -54,10 +54,8 @@ def long(place, folder):
         if (round_ := progress.round) in (1000, 10_000, 40_000):
             print(f"round {round_}: {psutil.Process().memory_info().rss / 1e6:.1f} MB resident")
 
-    keys = CASES["tiny"][0] | {"rounds": 40_000, "drop_rate": 0.01}
-    timed(
-        "40,000 rounds", lambda: Run.of(Experiment.of(keys | place), folder).execute(on_round=watch)
-    )
+    keys = CASES["tiny"][0] | {"rounds": 40_000, "drop_rate": 0.01, "device": "cpu"}
+    timed("40,000 rounds", lambda: Run.of(Experiment.of(keys), folder).execute(on_round=watch))
 
 
 def peak(keys, folder):
@@ -72,7 +70,10 @@ def many(place, folder):
 
 
 def vgg11(place, folder):
-    peak(CASES["vgg11"][0] | place | {"aggregator": "arc+nnm+trimmed_mean", "rounds": 2}, folder)
+    peak(
+        CASES["vgg11"][0] | {"aggregator": "arc+nnm+trimmed_mean", "rounds": 2, "device": "cpu"},
+        folder,
+    )
 
 
 def frozen_model(in_features, num_classes):

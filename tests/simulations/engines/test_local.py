@@ -8,6 +8,7 @@ from simulations.engines.local import LocalGrid
 from simulations.engines.threads import is_light
 from simulations.experiment.plan import Plan
 from tests.simulations.runs import MESSAGES, results, run, small, table
+from tests.simulations.test_extensions import FROZEN
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,12 @@ def test_a_local_grid_gives_each_node_the_run_config():
 
 @pytest.mark.parametrize(
     ("model", "light"),
-    [("logreg", True), ("mlp(hidden=50, layers=3)", True), ("lenet5", False), ("cnn(8)", False)],
+    [
+        ("logreg", True),
+        ("lenet5", True),
+        ("vgg11", False),
+        (f"{FROZEN['model']}(width=2000)", False),
+    ],
 )
-def test_only_a_small_dense_model_is_left_to_one_core(model, light):
+def test_only_a_small_model_is_left_to_one_core(model, light):
     assert is_light(Plan.of(small(model=model))) is light
