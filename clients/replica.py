@@ -115,11 +115,14 @@ class Replica:
     def check_constants(self) -> None:
         """Raise if training changed a parameter that the server does not know of.
 
-        Steps 1, 2, 4 and so on compare all of their values, and the others a sample.
+        Steps 1, 2, 4 and so on compare them all. The others compare a sample of one, in turn.
         """
         self._steps += 1
-        for name, own, first in self._constants:
-            stride = 1 if self._steps.bit_count() == 1 else 1 + own.numel() // _SAMPLE
+        if not (constants := self._constants):
+            return
+        whole = self._steps.bit_count() == 1
+        for name, own, first in constants if whole else [constants[self._steps % len(constants)]]:
+            stride = 1 if whole else 1 + own.numel() // _SAMPLE
             now, then = (tensor.detach().reshape(-1)[::stride] for tensor in (own, first))
             if not (torch.equal(now, then) or now.allclose(then, 0, 0, equal_nan=True)):
                 raise InputError(

@@ -10,7 +10,7 @@ from torch import Tensor
 from clients import ByzantineClient
 from clients.request import Request
 from fl_robust import Attack, wire
-from fl_robust.layout import Parts
+from fl_robust.layout import Parts, all_finite
 from fl_robust.seeding import stream
 from simulations.experiment.plan import Plan
 from strategies.exchange import ExchangeGrid
@@ -102,8 +102,8 @@ class Adversary(_Wrapper):
         seen = self._updates(request, contents)
         forged: list[Any] = self._forge(request, seen, attackers, own)
         if not requests.holds_tensors:  # they copy an honest client's metrics
-            model: Any = contents[seen.nodes[0]] if seen.nodes else {}
-            metrics = next((r for r in model.values() if isinstance(r, MetricRecord)), None)
+            first: Any = contents[seen.nodes[0]] if seen.nodes else {}
+            metrics = next((r for r in first.values() if isinstance(r, MetricRecord)), None)
             forged = [request.reply(parts, metrics) for parts in forged]
         return Replies(requests, replies.answers | dict(zip(attackers, forged, strict=True)))
 
@@ -114,9 +114,9 @@ class Adversary(_Wrapper):
     def _forge(
         self, request: Request, seen: Updates, attackers: list[int], own: Tensor | None
     ) -> list[Parts]:
-        if seen.nodes:
+        reference = self._trusted_update() if self._colluders.attack.adaptive else None
+        if seen.nodes and (reference is None or all_finite(reference)):
             buffers = seen.median_buffers(request.model)
-            reference = self._trusted_update() if self._colluders.attack.adaptive else None
             crafted = self._colluders.collude(
                 seen.matrices[0],
                 round=request.round,
@@ -126,9 +126,9 @@ class Adversary(_Wrapper):
                 own=own,
                 layout=request.layout,
                 model=request.model[0],
-                reference=reference if reference is None or reference.isfinite().all() else None,
+                reference=reference,
             )
-        else:
+        else:  # there is nothing to craft from, or the server will take no step
             buffers = request.model[1:]
             crafted = torch.zeros_like(request.model[0]).expand(len(attackers), -1)
         answers: Any = request.answer_for(crafted)

@@ -72,9 +72,8 @@ class Loop:
 
     def evaluate(self, model: Parts, *, final: bool) -> Scores:
         def report(node: int, kind: str, reason: str) -> None:
-            self.folder.append(
-                INCIDENTS, (), [(self.round, node, kind, 0, f"in scoring: {reason}")]
-            )
+            row = (self.round, node, kind, 0, f"in scoring: {reason}")
+            self.folder.append(INCIDENTS, (), [row])
 
         return self._evaluate(model, final=final, report=report)
 

@@ -7,7 +7,7 @@ import torch
 from flwr.app import ArrayRecord
 from safetensors.torch import load_file
 
-from clients import make_client_app
+from clients import HonestClient, make_client_app
 from fl_robust import InputError
 from simulations.deploy.local import LocalSites
 from simulations.engines.local import LocalGrid
@@ -84,6 +84,17 @@ def test_a_trusted_update_withstands_a_majority(tmp_path, algorithm):
     summary = run(tmp_path, **TRUSTED | keys)
     assert summary["test_accuracy"] > 0.8
     assert summary["byzantine_weight"] < 0.1
+
+
+def test_a_trusted_update_that_overflows_ends_the_run_as_diverged(tmp_path, monkeypatch):
+    answer = HonestClient.answer
+
+    def overflowing(self, task, momentum):
+        return (answer(self, task, momentum)[0] / (self.index < 7 or task.round < 3),)
+
+    monkeypatch.setattr(HonestClient, "answer", overflowing)
+    summary = run(tmp_path, **TRUSTED, attack="optimal_foe")
+    assert (summary["status"], summary["rounds"]) == ("diverged", 3)
 
 
 def test_the_servers_rows_are_even_over_the_classes_and_no_clients():
