@@ -175,7 +175,7 @@ class Attack(Named, Stateful):
     def _checked_rows(self, view: View) -> Tensor:
         """Call `forge`, which may be a user's, and keep the state that it leaves."""
         x, shapes = view.honest.x, ((view.honest.d,), (view.count, view.honest.d))
-        version = None if x.is_inference() else x._version
+        version = x._version if self.omniscient and not x.is_inference() else None
         rows = self.forge(view)
         if version is not None and x._version != version:
             raise InputError(f"{self.name} wrote to the honest updates. Use view.honest.x.clone().")
