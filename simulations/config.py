@@ -340,30 +340,3 @@ def split_reference(text: str) -> tuple[str, str] | None:
     """
     match = re.fullmatch(r"\s*(.+?\.py)\s*:\s*(\w+\s*(?:\(.*\))?)\s*", text, re.DOTALL)
     return (match[1], match[2]) if match else None
-
-
-def absolute_path(path: str, base: Path) -> str:
-    """Resolve `path`, which may have been written on Windows, against the folder `base`."""
-    try:
-        return str((base / Path(path.replace("\\", "/")).expanduser()).resolve())
-    except RuntimeError as error:  # an unknown ~user, or links that form a loop
-        raise InputError(f"Cannot follow the path {path}: {error}") from None
-
-
-def absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
-    """Return `values` with their paths resolved against `base`. Built-in names stay as they are."""
-
-    def resolved(key: str, text: str) -> str:
-        if reference := split_reference(text):
-            return f"{absolute_path(reference[0], base)}:{reference[1]}"
-        is_path = key == "plugins" or key in Experiment.keys_with("path")
-        is_name = not is_path or (key == "data" and built_in_name(text))
-        return text if is_name else absolute_path(text, base)
-
-    result = dict(values)
-    for key in Experiment.keys_with("path", "code"):
-        if (value := values.get(key)) and takes_list(key):
-            result[key] = [resolved(key, t) for t in getattr(Experiment.of({key: value}), key)]
-        elif value and isinstance(value, str):
-            result[key] = resolved(key, value)
-    return result

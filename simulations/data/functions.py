@@ -13,9 +13,9 @@ from simulations.config import DataSettings
 from simulations.data.arrays import array_source, as_array, checked_samples
 from simulations.data.dataset import Samples, Source, check_size, sample_shape
 from simulations.data.files import left_out
+from simulations.data.fitting import MOST_CLASSES
 from simulations.data.images import as_channels
 from simulations.data.names import fold, some
-from simulations.data.preprocessing import MOST_CLASSES
 from simulations.plugins.loading import call_with, free_parameters, load_object, seeded, user_code
 
 _FORMS = (

@@ -14,15 +14,13 @@ from simulations.config import DataSettings
 from simulations.data import partitions
 from simulations.data.dataset import Data, Samples, Source, check_size
 from simulations.data.files import left_out
+from simulations.data.fitting import class_names, fit_input, fit_scaling
 from simulations.data.names import some
 from simulations.data.prepared import data_of
 from simulations.data.preprocessing import (
     Column,
     Preprocessing,
     Target,
-    class_names,
-    fit_input,
-    fit_scaling,
     mean_and_std,
     read_preprocessing,
 )

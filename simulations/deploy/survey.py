@@ -9,9 +9,10 @@ import numpy as np
 
 from fl_robust.errors import InputError
 from simulations.config import DataSettings
+from simulations.data.fitting import class_names
 from simulations.data.loading import fit_preprocessing
 from simulations.data.names import column_key, fold, label_name, natural_order, some
-from simulations.data.preprocessing import Column, Preprocessing, Scaling, Target, class_names
+from simulations.data.preprocessing import Column, Preprocessing, Scaling, Target
 from simulations.data.sampling import train_and_test
 from simulations.data.sources import read_source
 from simulations.data.spellings import check_categories, check_labels, check_source

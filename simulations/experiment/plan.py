@@ -19,7 +19,7 @@ from simulations.experiment import building
 from simulations.experiment.constants import Constants, check_constants, find_constants
 from simulations.experiment.roster import Roster
 from simulations.experiment.server_rows import take_server_rows
-from simulations.models.objectives import load_callable
+from simulations.plugins.loading import load_callable
 
 
 @dataclass

@@ -14,7 +14,7 @@ from clients.replica import Loss
 from fl_robust.metrics import Metric, metric_of
 from simulations.config import DataSettings, split_reference
 from simulations.data.dataset import Data
-from simulations.plugins.loading import load_object, user_code
+from simulations.plugins.loading import load_callable, user_code
 
 Score = Callable[[Tensor, Tensor], float]
 
@@ -79,13 +79,6 @@ def _score(name: str, own: Any, data: Data, outputs: Tensor, y: Tensor) -> float
             values.mul_(data.target_std).add_(data.target_mean)
     with user_code("The metric" if name == "metric" else f"The metric {name}"):
         return float(own(outputs, y))
-
-
-def load_callable(reference: str) -> Any:
-    """Load a function, or make an instance of a class such as an nn.Module."""
-    found = load_object(reference)
-    with user_code(f"Building {reference}"):
-        return found() if isinstance(getattr(found, "func", found), type) else found
 
 
 def _aligned(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

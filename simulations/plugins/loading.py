@@ -119,6 +119,13 @@ def load_object(reference: str) -> Any:
     return partial(found, *call.args, **call.kwargs) if call.args or call.kwargs else found
 
 
+def load_callable(reference: str) -> Any:
+    """Load a function, or make an instance of a class such as an nn.Module."""
+    found = load_object(reference)
+    with user_code(f"Building {reference}"):
+        return found() if isinstance(getattr(found, "func", found), type) else found
+
+
 def free_parameters(function: Any) -> set[str]:
     """Return the names of the parameters that a reference's brackets have not bound."""
     return inspect.signature(function).parameters.keys() - getattr(function, "keywords", {})

@@ -9,7 +9,7 @@ from typing import Any
 
 from fl_robust.errors import InputError
 from fl_robust.spec import check_limits, too_deep, too_long
-from simulations.config import Experiment, absolute_path, absolute_paths
+from simulations.config import Experiment, built_in_name, split_reference, takes_list
 from simulations.storage import axes
 
 _MOST_FILES = 20
@@ -158,3 +158,30 @@ def merge(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
     rivals = axes.replaced_by(overrides) - overrides.keys()
     kept = {key: value for key, value in values.items() if key not in rivals}
     return {key: value for key, value in (kept | dict(overrides)).items() if value is not None}
+
+
+def absolute_path(path: str, base: Path) -> str:
+    """Resolve `path`, which may have been written on Windows, against the folder `base`."""
+    try:
+        return str((base / Path(path.replace("\\", "/")).expanduser()).resolve())
+    except RuntimeError as error:  # an unknown ~user, or links that form a loop
+        raise InputError(f"Cannot follow the path {path}: {error}") from None
+
+
+def absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Return `values` with their paths resolved against `base`. Built-in names stay as they are."""
+
+    def resolved(key: str, text: str) -> str:
+        if reference := split_reference(text):
+            return f"{absolute_path(reference[0], base)}:{reference[1]}"
+        is_path = key == "plugins" or key in Experiment.keys_with("path")
+        is_name = not is_path or (key == "data" and built_in_name(text))
+        return text if is_name else absolute_path(text, base)
+
+    result = dict(values)
+    for key in Experiment.keys_with("path", "code"):
+        if (value := values.get(key)) and takes_list(key):
+            result[key] = [resolved(key, t) for t in getattr(Experiment.of({key: value}), key)]
+        elif value and isinstance(value, str):
+            result[key] = resolved(key, value)
+    return result

@@ -1,7 +1,8 @@
 import subprocess
 import sys
 
-from simulations.config import DataSettings, absolute_paths
+from simulations.config import DataSettings
+from simulations.storage.experiment_file import absolute_paths
 
 
 def test_importing_the_settings_loads_nothing_heavy():
