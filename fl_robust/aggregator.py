@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fl_robust.arrays import as_tensor, copy_like, like_input
 from fl_robust.errors import InputError, unknown
-from fl_robust.layout import Layout
+from fl_robust.layout import Layout, all_finite
 from fl_robust.memory import require_memory, square_bytes
 from fl_robust.primitives import matrix_for
 from fl_robust.rows import Aggregate, Rows
@@ -185,7 +185,7 @@ class Aggregator(Stateful):
                 )
             return value
         vector = copy_like(x, value, name, (x.shape[1],))
-        if not vector.isfinite().all():
+        if not all_finite(vector):
             raise InputError(
                 f"{name}= holds NaN or infinity as {x.dtype}. Pass finite values; "
                 "if training has diverged, lower the learning rate."

@@ -201,6 +201,12 @@ def config_in(content: RecordDict) -> Any:
     return {}
 
 
+def fill_config(content: RecordDict, key: str, defaults: Mapping[str, Any]) -> None:
+    """Add to a request's config the settings that it lacks."""
+    config: Any = content.setdefault(key, ConfigRecord())
+    config.update({**defaults, **config})
+
+
 def only_arrays(content: RecordDict) -> tuple[str, ArrayRecord]:
     """Return a message's one `ArrayRecord` and its key, whatever that is."""
     found = [(key, record) for key, record in content.items() if isinstance(record, ArrayRecord)]

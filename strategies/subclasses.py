@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
-from fl_robust import InputError
+from fl_robust import InputError, wire
 from strategies.protocol import Requests
 
 
@@ -31,8 +31,7 @@ def recorded(configure: Callable[..., Iterable[Message]], kind: str) -> Callable
             if self._model is before:
                 self._take(arrays)
             for message in messages if (settings := self._train_config(server_round)) else ():
-                own: Any = message.content.setdefault(self.configrecord_key, ConfigRecord())
-                own.update(settings | dict(own))
+                wire.fill_config(message.content, self.configrecord_key, settings)
         return messages
 
     return recording

@@ -1,6 +1,6 @@
 """Attacks that go as far along a direction as they can while passing for an honest client."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +14,7 @@ from fl_robust.stages import named
 
 
 @dataclass
-class _Bounded(Attack):
+class _Bounded(Attack, ABC):
     """mu - gamma p, where p is the deviation, the mean's own direction or its sign."""
 
     direction: Literal["std", "unit", "sign"] = "std"

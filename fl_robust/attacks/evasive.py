@@ -46,10 +46,7 @@ class _Wrapper(Attack):
         return self._configured().poison(x, y, classes)
 
     def metrics(self) -> dict[Metric, AttackMetric]:
-        def current(mark: Metric) -> AttackMetric:  # sees the state of the round it is called in
-            return lambda predict, x, y: self._configured().metrics()[mark](predict, x, y)
-
-        return {mark: current(mark) for mark in self._hidden.metrics()} | super().metrics()
+        return self._configured().metrics() | super().metrics()
 
     def relabel(self, y: Tensor, classes: int) -> Tensor:
         return self._hidden.relabel(y, classes)

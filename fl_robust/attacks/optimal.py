@@ -1,7 +1,7 @@
 """Attacks that try the real defence on a line of candidates, and send the most harmful."""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +25,7 @@ _TIE = 1e-7  # relative difference of two harms that count as equal; the smaller
 
 
 @dataclass
-class _Optimal(Attack):
+class _Optimal(Attack, ABC):
     """Sends mu - t p. It searches |t| <= `limit` on a coarse grid, refined `steps` times."""
 
     limit: float = 1000.0

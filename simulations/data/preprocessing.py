@@ -203,14 +203,16 @@ class Preprocessing(_Record):
 
     def scaling_fault(self) -> str | None:
         """Say what is wrong with the scaling of an array or of any of a dict's inputs."""
-        scalings = [self.scaling] if self.scaling else (self.inputs or {}).values()
-        return next(filter(None, (own.fault() for own in scalings)), None)
+        return next(filter(None, (own.fault() for own in self._scalings())), None)
 
     @property
     def width(self) -> int:
         """The number of values in one sample."""
-        arrays = [self.scaling] if self.scaling else (self.inputs or {}).values()
-        return sum(math.prod(a.shape) for a in arrays) + sum(c.width for c in self.columns or ())
+        in_arrays = sum(math.prod(own.shape) for own in self._scalings())
+        return in_arrays + sum(column.width for column in self.columns or ())
+
+    def _scalings(self) -> list[Scaling]:
+        return [self.scaling] if self.scaling else list((self.inputs or {}).values())
 
     def apply(self, x: Any, dtype: torch.dtype) -> Inputs:
         """Return the model's inputs for the `x` of some `Samples`."""

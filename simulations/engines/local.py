@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fl_robust import wire
 from fl_robust.errors import describe_error
 from simulations.engines.base import Engine
 from simulations.engines.private import allow_messages
-from simulations.engines.threads import is_light, torch_threads, use_one_core
+from simulations.engines.threads import is_light, set_own_threads, torch_threads
 from simulations.experiment.client_app import client_app, node_context
 from simulations.experiment.plan import Plan
 from strategies.exchange import ExchangeGrid
@@ -48,7 +49,8 @@ class LocalGrid(ExchangeGrid):
         ids = list(range(nodes) if isinstance(nodes, int) else nodes)
         self._app = app
         self.contexts = {node: node_context(node, len(ids), run_config) for node in ids}
-        self._pool = ThreadPoolExecutor(threads, initializer=use_one_core) if threads else None
+        one_core = partial(set_own_threads, 1)
+        self._pool = ThreadPoolExecutor(threads, initializer=one_core) if threads else None
         self._map: Callable[..., Iterable[Any]] = self._pool.map if self._pool else map
 
     def get_node_ids(self) -> list[int]:

@@ -70,7 +70,8 @@ class _Shipment:
     @classmethod
     def of(cls, plan: Plan) -> "_Shipment":
         data, arrays = plan.data, {}
-        bare = plan.with_data(replace(data, x_train=torch.empty(0), x_test=data.x_test[:0].clone()))
+        no_rows = replace(data, x_train=torch.empty(0), x_test=data.x_test[:0].clone())
+        bare = replace(plan, data=no_rows, server_rows=None)  # with nothing built yet
         for name, x in pack_inputs(data.x_train).items():  # numpy has no bfloat16
             arrays[name] = (
                 (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy(),

@@ -32,7 +32,7 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def use_one_core() -> None:
-    """Set up a new thread."""
+def set_own_threads(count: int) -> None:
+    """Set how many cores the calling thread computes on, even if it is new."""
     torch.get_num_threads()  # a thread's first call overwrites its setting with the process's
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)

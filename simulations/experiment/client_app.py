@@ -8,6 +8,7 @@ from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from clients import Client, make_client_app
+from clients.mod import Handler
 from clients.request import Request, remember
 from fl_robust import InputError, wire
 from simulations.experiment.plan import Plan
@@ -15,8 +16,6 @@ from simulations.plugins.loading import seeded
 
 EXPORT_STATE, RESTORE_STATE = "query.export_state", "query.restore_state"
 """Message types by which a checkpoint takes a client's `Context.state`, and a resume returns it."""
-
-Handler = Callable[[Message, Context], Message]
 
 
 def node_context(node: int, nodes: int, run_config: Mapping[str, Any] | None = None) -> Context:

@@ -1,6 +1,6 @@
 """An experiment made concrete: its data split among its clients, and its model built."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from clients import ByzantineClient, HonestClient, Learner
 from clients.batches import Inputs
 from fl_robust import ATTACKS, Attack, InputError, Mimic
 from fl_robust.layout import Layout
+from fl_robust.metrics import Metric
 from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.loading import load_data
@@ -19,6 +20,7 @@ from simulations.experiment import building
 from simulations.experiment.constants import Constants, check_constants, find_constants
 from simulations.experiment.roster import Roster
 from simulations.experiment.server_rows import take_server_rows
+from simulations.models.objectives import Score, build_metrics
 from simulations.plugins.loading import load_callable
 
 
@@ -55,10 +57,6 @@ class Plan:
         data, spans = (splitter or Splitter())(data, experiment, roster.honest)
         return cls(roster.resolve(experiment), roster, data, spans, device, server_rows)
 
-    def with_data(self, data: Data) -> "Plan":
-        """Return a plan with nothing built yet, as another process needs it."""
-        return replace(self, data=data, server_rows=None)
-
     @cached_property
     def learner(self) -> Learner:
         return building.build_learner(self.experiment, self.data, self.device)
@@ -86,6 +84,10 @@ class Plan:
     def zero_momenta(self, count: int) -> Tensor:
         size, dtype = self.layout.sizes[0], self.layout.dtypes[0]
         return torch.zeros(count, size, dtype=dtype, device=self.device)
+
+    @cached_property
+    def metrics(self) -> list[tuple[Metric, Score]]:
+        return build_metrics(self.experiment, self.data)
 
     @cached_property
     def mods(self) -> list[Any]:

@@ -171,7 +171,7 @@ def absolute_path(path: str, base: Path) -> str:
 def absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
     """Return `values` with their paths resolved against `base`. Built-in names stay as they are."""
 
-    def resolved(key: str, text: str) -> str:
+    def absolute(key: str, text: str) -> str:
         if reference := split_reference(text):
             return f"{absolute_path(reference[0], base)}:{reference[1]}"
         is_path = key == "plugins" or key in Experiment.keys_with("path")
@@ -181,7 +181,7 @@ def absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
     result = dict(values)
     for key in Experiment.keys_with("path", "code"):
         if (value := values.get(key)) and takes_list(key):
-            result[key] = [resolved(key, t) for t in getattr(Experiment.of({key: value}), key)]
+            result[key] = [absolute(key, t) for t in getattr(Experiment.of({key: value}), key)]
         elif value and isinstance(value, str):
-            result[key] = resolved(key, value)
+            result[key] = absolute(key, value)
     return result

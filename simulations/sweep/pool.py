@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import torch
 from ray.exceptions import RayError
 
 from fl_robust.errors import InputError
@@ -19,6 +18,7 @@ from simulations.config import Experiment
 from simulations.data.dataset import Data
 from simulations.data.splitter import Splitter
 from simulations.engines.ray_cluster import Slot, place, ray_session, require_any, reserved
+from simulations.engines.threads import set_own_threads
 from simulations.storage.files import locked, write_bytes, write_json
 from simulations.storage.run_folder import CHECKPOINT, EXPERIMENT, MODEL, SUMMARY
 from simulations.storage.sweep_file import Cell
@@ -51,8 +51,7 @@ class Worker:
 
         `shipped` holds the data's reference in a list, so that Ray fetches it only when asked.
         """
-        torch.get_num_threads()  # a thread's first call overwrites its setting with the process's
-        torch.set_num_threads(self._threads)
+        set_own_threads(self._threads)
         self._round, self._saved = 0, None
         if (key := shipped[0].hex()) not in self._data:
             self._data.clear()

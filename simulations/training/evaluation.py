@@ -11,7 +11,7 @@ from clients.batches import Inputs, as_given, as_inputs
 from fl_robust import Attack, InputError
 from fl_robust.layout import Parts
 from simulations.experiment.plan import Plan
-from simulations.models.objectives import build_metrics, predicted
+from simulations.models.objectives import predicted
 from simulations.plugins.loading import seeded, user_code
 from simulations.storage.metrics import DECLARED, METRICS, STATISTICS, Scores
 from simulations.storage.run_folder import INPUT_KEYS
@@ -28,7 +28,7 @@ class Evaluator:
     """
 
     def __init__(self, plan: Plan, attack: Attack | None = None) -> None:
-        self._plan, self._own = plan, build_metrics(plan.experiment, plan.data)
+        self._plan, self._own = plan, plan.metrics
         self._attacks = attack.metrics() if attack else {}
         metrics = [*(metric for metric, _ in self._own), *self._attacks]
         self.declared = [metric for metric in metrics if metric != METRICS.get(metric.name)]

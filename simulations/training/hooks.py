@@ -30,8 +30,7 @@ class UserHooks:
         with self._calling("configure_train", server_round):
             messages = list(self._strategy.configure_train(server_round, arrays, config, grid))
         for message in messages:  # the clients need the round, even in a config of the user's
-            own: Any = message.content.setdefault(self._strategy.configrecord_key, ConfigRecord())
-            own.update(settings | dict(own))
+            wire.fill_config(message.content, self._strategy.configrecord_key, settings)
         return messages
 
     def aggregate_train(
